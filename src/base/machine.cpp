@@ -1,0 +1,78 @@
+#include "base/machine.h"
+
+#include <hwloc.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <fstream>
+#include <memory>
+
+#include "base/error.h"
+
+namespace quern {
+namespace {
+
+/// "max" and -1 both mean that there is no quota.
+std::optional<double> quota_of(const std::filesystem::path& group) {
+  double quota = 0;
+  double period = 0;
+  if (!(std::ifstream(group / "cpu.max") >> quota >> period)) {
+    std::ifstream(group / "cpu.cfs_quota_us") >> quota;
+    std::ifstream(group / "cpu.cfs_period_us") >> period;
+  }
+  return quota > 0 && period > 0 ? std::optional(quota / period) : std::nullopt;
+}
+
+Machine examine() {
+  hwloc_topology_t topology = nullptr;
+  require(hwloc_topology_init(&topology) == 0, "cannot examine the processor");
+  const std::unique_ptr<hwloc_topology, void (*)(hwloc_topology_t)> owner(topology,
+                                                                          hwloc_topology_destroy);
+  require(hwloc_topology_load(topology) == 0, "cannot examine the processor");
+
+  const std::unique_ptr<hwloc_bitmap_s, void (*)(hwloc_bitmap_t)> allowed(hwloc_bitmap_alloc(),
+                                                                          hwloc_bitmap_free);
+  if (hwloc_get_cpubind(topology, allowed.get(), HWLOC_CPUBIND_PROCESS) != 0) {
+    hwloc_bitmap_fill(allowed.get());  // macOS has no affinity
+  }
+  const int depth = hwloc_get_type_or_below_depth(topology, HWLOC_OBJ_CORE);
+  int cores = 0;
+  for (hwloc_obj_t core = nullptr; (core = hwloc_get_next_obj_by_depth(topology, depth, core));) {
+    cores += hwloc_bitmap_intersects(core->cpuset, allowed.get());
+  }
+  // Rounded down: threads that overrun the quota are all stopped for the rest of its period.
+  if (const auto quota = cpu_quota()) cores = std::min<double>(cores, std::floor(*quota));
+
+  hwloc_obj_t package = hwloc_get_obj_by_type(topology, HWLOC_OBJ_PACKAGE, 0);
+  const char* name = package ? hwloc_obj_get_info_by_name(package, "CPUModel") : nullptr;
+  return {.processor = name ? name : "unknown processor",
+          .usable_cores = std::max(cores, 1),
+          .memory = static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE)};
+}
+
+}  // namespace
+
+const Machine& machine() {
+  static const Machine found = examine();
+  return found;
+}
+
+std::optional<double> cpu_quota(const std::filesystem::path& root) {
+  std::optional<double> tightest;
+  std::ifstream groups(root / "proc/self/cgroup");
+  for (std::string id, controllers, path; std::getline(groups, id, ':') &&
+                                          std::getline(groups, controllers, ':') &&
+                                          std::getline(groups, path);) {
+    const std::filesystem::path mount = root / "sys/fs/cgroup" / controllers;
+    for (auto group = std::filesystem::path(path).relative_path();; group = group.parent_path()) {
+      if (const auto quota = quota_of(mount / group)) {
+        tightest = std::min(*quota, tightest.value_or(*quota));
+      }
+      if (group.empty()) break;
+    }
+  }
+  return tightest;
+}
+
+}  // namespace quern

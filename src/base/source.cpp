@@ -1,0 +1,87 @@
+#include "base/source.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+
+#include "base/descriptor.h"
+#include "base/error.h"
+#include "base/report.h"
+
+namespace quern {
+namespace {
+
+class FileSource final : public Source {
+ public:
+  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
+  explicit FileSource(const std::filesystem::path& path) : file_(path, O_RDONLY | O_NONBLOCK) {
+    struct stat status{};
+    if (fstat(file_.get(), &status) != 0) file_.fail_to("read");
+    require(S_ISREG(status.st_mode), "{} is not a regular file", quote(path.native()));
+    size_ = status.st_size;
+  }
+
+  uint64_t size() const override { return size_; }
+
+  void read(uint64_t offset, std::span<std::byte> out) const override {
+    while (!out.empty()) {
+      const ssize_t got = pread(file_.get(), out.data(), out.size(), static_cast<off_t>(offset));
+      if (got < 0 && errno == EINTR) continue;
+      if (got < 0) file_.fail_to("read");
+      if (got == 0) fail("{} ends early, at byte {}", quote(file_.path().native()), offset);
+      out = out.subspan(got);
+      offset += got;
+    }
+  }
+
+ private:
+  Descriptor file_;
+  uint64_t size_ = 0;
+};
+
+class MemorySource final : public Source {
+ public:
+  explicit MemorySource(std::vector<std::byte> bytes) : bytes_(std::move(bytes)) {}
+
+  uint64_t size() const override { return bytes_.size(); }
+
+  void read(uint64_t offset, std::span<std::byte> out) const override {
+    require(offset <= size() && out.size() <= size() - offset, "data ends early, at byte {}",
+            size());
+    std::copy_n(bytes_.data() + offset, out.size(), out.data());
+  }
+
+ private:
+  std::vector<std::byte> bytes_;
+};
+
+}  // namespace
+
+std::shared_ptr<const Source> open_source(const std::filesystem::path& path) {
+  return std::make_shared<FileSource>(path);
+}
+
+std::shared_ptr<const Source> memory_source(std::vector<std::byte> bytes) {
+  return std::make_shared<MemorySource>(std::move(bytes));
+}
+
+std::string read_file(const std::filesystem::path& path, uint64_t limit) {
+  const Descriptor file(path, O_RDONLY);
+  std::string text;
+  std::array<char, 1 << 16> piece;
+  while (const ssize_t got = read(file.get(), piece.data(), piece.size())) {
+    if (got < 0 && errno == EINTR) continue;
+    if (got < 0) file.fail_to("read");
+    if (text.size() + got > limit) {
+      fail("{} is larger than the limit of {}", quote(path.native()), format_bytes(limit));
+    }
+    text.append(piece.data(), got);
+  }
+  return text;
+}
+
+}  // namespace quern

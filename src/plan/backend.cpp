@@ -1,0 +1,105 @@
+#include "plan/backend.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace quern {
+namespace {
+
+void check_spans(const Plan& plan, const Capacity& capacity, const Step& step) {
+  int64_t tokens = 0;
+  for (const Span& span : step.spans) {
+    require(span.tokens > 0 && span.first_position >= 0, "a span has {} tokens from position {}",
+            span.tokens, span.first_position);
+    tokens += span.tokens;
+    if (plan.caches.empty()) continue;
+    const int64_t pages = ceil_div(int64_t{span.first_position} + span.tokens, kPageTokens);
+    require(pages <= span.pages.size(), "a span needs {} pages and has {}", pages,
+            span.pages.size());
+    for (const int32_t page : span.pages.first(pages)) {
+      require(page >= 0 && page < capacity.pages, "page {} is outside the cache", page);
+    }
+  }
+  require(tokens == step.tokens.size(), "a step has {} tokens and its spans have {}",
+          step.tokens.size(), tokens);
+}
+
+void check_sampling(const Plan& plan, const Step& step) {
+  if (step.sampling.empty()) return;
+  const auto* sample =
+      plan.operations.empty() ? nullptr : std::get_if<Sample>(&plan.operations.back());
+  if (sample == nullptr) fail("a step asks for tokens from a plan that does not sample");
+  require(step.sampling.size() == step.output_rows.size(),
+          "a step has {} output rows and samples {}", step.output_rows.size(),
+          step.sampling.size());
+  const int mask_words = ceil_div(plan[sample->logits].width, 32);
+  for (const Sampling& row : step.sampling) {
+    require(row.recent.size() <= kMaxRecentTokens, "{} tokens are penalized; the limit is {}",
+            row.recent.size(), kMaxRecentTokens);
+    require(row.mask.empty() || row.mask.size() == mask_words, "a mask has {} words instead of {}",
+            row.mask.size(), mask_words);
+  }
+}
+
+void check_transfers(const Plan& plan, const Step& step, const auto& transfers,
+                     const std::vector<ValueId>& declared) {
+  for (const auto& transfer : transfers) {
+    require(std::ranges::count(declared, transfer.value) > 0,
+            "the plan does not exchange value {} with the host", static_cast<int>(transfer.value));
+    const Value& value = plan[transfer.value];
+    const size_t rows =
+        value.rows == Value::Rows::Tokens ? step.tokens.size() : step.output_rows.size();
+    const size_t bytes = rows * value.width * sizeof(float);
+    require(transfer.rows.size() == bytes, "a buffer has {} bytes instead of {}",
+            transfer.rows.size(), bytes);
+  }
+}
+
+}  // namespace
+
+void check_step(const Plan& plan, const Capacity& capacity, const Step& step) {
+  require(!step.tokens.empty(), "a step has no tokens");
+  require(step.tokens.size() <= capacity.tokens && step.spans.size() <= capacity.spans &&
+              step.output_rows.size() <= capacity.outputs,
+          "a step has {} tokens, {} spans and {} outputs; there is room for {}, {} and {}",
+          step.tokens.size(), step.spans.size(), step.output_rows.size(), capacity.tokens,
+          capacity.spans, capacity.outputs);
+  check_spans(plan, capacity, step);
+  int previous = -1;
+  for (const int row : step.output_rows) {
+    require(row > previous && row < step.tokens.size(), "output row {} is out of place", row);
+    previous = row;
+  }
+  check_sampling(plan, step);
+  require(step.inputs.size() == plan.inputs.size(), "a step brings {} of the plan's {} inputs",
+          step.inputs.size(), plan.inputs.size());
+  check_transfers(plan, step, step.inputs, plan.inputs);
+  check_transfers(plan, step, step.outputs, plan.outputs);
+}
+
+void check_capacity(const Plan& plan, const Capacity& capacity) {
+  const auto check = [](Format format, int head_dim) {
+    require(format == Format::F16 || format == Format::Q8_0,
+            "the cache cannot be kept in {}; use f16 or q8_0", info(format).name);
+    require(head_dim % info(format).scheme.block == 0,
+            "a q8_0 cache needs heads that are a multiple of 32 wide, and this model's are {}; "
+            "use f16",
+            head_dim);
+  };
+  for (const Cache& cache : plan.caches) {
+    check(capacity.key_format, cache.key_dim);
+    check(capacity.value_format, cache.value_dim);
+  }
+}
+
+int64_t page_bytes(const Plan& plan, const Capacity& capacity) {
+  int64_t bytes = 0;
+  for (const Cache& cache : plan.caches) {
+    bytes += cache.heads * (byte_size(capacity.key_format, cache.key_dim) +
+                            byte_size(capacity.value_format, cache.value_dim));
+  }
+  return bytes * kPageTokens;
+}
+
+}  // namespace quern

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+
+#include "base/report.h"
+#include "plan/plan.h"
+#include "plan/step.h"
+
+namespace quern {
+
+/// What a program sets memory aside for.
+struct Capacity {
+  int tokens = 1;   ///< in one step
+  int outputs = 1;  ///< output rows in one step
+  int spans = 1;    ///< in one step
+  int pages = 1;    ///< of the cache
+  /// F16, or Q8_0 where heads are multiples of 32 wide.
+  Format key_format = Format::F16;
+  Format value_format = Format::F16;
+};
+
+/// Throws if a step is inconsistent, or larger than `capacity`. Every `submit` starts with this.
+void check_step(const Plan& plan, const Capacity& capacity, const Step& step);
+
+/// Throws if the cache's formats do not suit the plan. Every `compile` starts with this.
+void check_capacity(const Plan& plan, const Capacity& capacity);
+
+/// The bytes of one page, over all of the plan's caches.
+int64_t page_bytes(const Plan& plan, const Capacity& capacity);
+
+/// Steps that may be submitted and not yet waited for.
+constexpr int kStepsInFlight = 2;
+
+/// A plan made ready for one device, with its weights and state. One caller at a time.
+class Program {
+ public:
+  virtual ~Program() = default;
+
+  /// Queues a step, and allocates nothing. The memory of its outputs must stay until `wait` has
+  /// returned for it; all else may go when this returns.
+  virtual void submit(const Step& step) = 0;
+
+  /// Waits for the oldest step, and returns a token for each of its `sampling` entries. They stay
+  /// valid until the next `submit`.
+  virtual std::span<const Token> wait() = 0;
+
+  /// Queues a copy of a page of every cache, so that two sequences can part in the middle of it.
+  virtual void copy_page(int from, int to) = 0;
+};
+
+/// What the hardware can do, as measured. Benchmarks state their share of it.
+struct Rates {
+  double bytes_per_second = 0;  ///< reading memory
+  double macs_per_second = 0;   ///< multiply-adds, on the units that quantized products use
+};
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  /// As `--device` spells it, such as "cpu:avx2".
+  virtual std::string name() const = 0;
+  /// The hardware, for people.
+  virtual std::string description() const = 0;
+  /// The tokens in a step beyond which a prompt is read no faster.
+  virtual int best_step_tokens(const Plan& plan) const = 0;
+  /// Takes about a second. All zero where there is no limit to speak of.
+  virtual Rates measure_rates() = 0;
+
+  /// Reads and packs the weights and sets memory aside. Whatever the back end cannot do fails here,
+  /// by name. The program keeps its own copy of the plan, and must not outlive the back end.
+  virtual std::unique_ptr<Program> compile(const Plan& plan, const Capacity& capacity,
+                                           const Reporter& reporter) = 0;
+};
+
+}  // namespace quern

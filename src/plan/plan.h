@@ -1,0 +1,54 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "plan/operations.h"
+#include "quant/tensor.h"
+
+namespace quern {
+
+/// A matrix of 32-bit elements: floats, except for the ids of a `Routing`.
+struct Value {
+  enum class Rows : uint8_t {
+    Tokens,   ///< one for each token of the step
+    Outputs,  ///< one for each output row of the step
+  };
+  int width = 0;
+  Rows rows = Rows::Tokens;
+};
+
+/// Paged state: one layer's keys and values for each position.
+struct Cache {
+  int heads = 0;
+  int key_dim = 0;
+  int value_dim = 0;
+};
+
+/// A model as a straight list of operations, recorded once at load. It knows no device.
+struct Plan {
+  std::vector<Value> values;
+  std::vector<Tensor> weights;
+  std::vector<Cache> caches;
+  std::vector<Operation> operations;
+  std::vector<ValueId> inputs;   ///< values that each step brings from the host
+  std::vector<ValueId> outputs;  ///< values that a step may ask for, such as the logits
+
+  const Value& operator[](ValueId id) const { return values[static_cast<size_t>(id)]; }
+  const Tensor& operator[](WeightId id) const { return weights[static_cast<size_t>(id)]; }
+  const Cache& operator[](CacheId id) const { return caches[static_cast<size_t>(id)]; }
+};
+
+/// Such as "rope_store".
+std::string_view name_of(const Operation& operation);
+std::vector<ValueId> values_read(const Operation& operation);
+std::vector<ValueId> values_written(const Operation& operation);
+
+/// Which values may share memory. An operation's outputs never share with its inputs.
+struct BufferAssignment {
+  std::vector<Value> buffers;
+  std::vector<int> buffer_of;  ///< by value
+};
+BufferAssignment assign_buffers(const Plan& plan);
+
+}  // namespace quern

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "base/numbers.h"
+#include "plan/operations.h"
+#include "plan/sampling.h"
+
+namespace quern {
+
+/// Positions in one page of the cache. A page number stands for the same page of every cache.
+constexpr int kPageTokens = 64;
+
+/// Stands for the token that the step before sampled in its output row `row`, which the host may
+/// not have seen yet.
+constexpr Token sampled_token(int row) { return -2 - row; }
+
+/// `token` itself, or the entry of `sampled` that it stands for.
+constexpr Token resolve(Token token, std::span<const Token> sampled) {
+  if (token > sampled_token(0)) return token;
+  const auto row = static_cast<size_t>(sampled_token(0) - token);
+  return row < sampled.size() ? sampled[row] : kNoToken;
+}
+
+/// Consecutive tokens of one sequence.
+struct Span {
+  int tokens = 0;
+  int first_position = 0;
+  /// Position p is kept in `pages[p / kPageTokens]`. Covers the span's last position.
+  std::span<const int32_t> pages;
+  /// The sequence's place in state of fixed size.
+  int slot = 0;
+  /// Whether these are generated tokens instead of a prompt. A GPU may use other arithmetic for
+  /// each kind, and this keeps that choice independent of the batch. The CPU has one arithmetic.
+  bool generated = false;
+};
+
+/// One pass through a plan, for tokens of any number of sequences. Plain data, borrowed.
+struct Step {
+  struct Input {
+    ValueId value;
+    std::span<const std::byte> rows;
+  };
+  struct Output {
+    ValueId value;
+    std::span<std::byte> rows;
+  };
+
+  std::span<const Token> tokens;       ///< the spans' tokens, in the order of the spans
+  std::span<const Span> spans;         ///< at most one for each sequence
+  std::span<const int> output_rows;    ///< ascending indices into `tokens`
+  std::span<const Sampling> sampling;  ///< one for each output row, or none to sample nothing
+  std::span<const Input> inputs;       ///< one for each of the plan's inputs
+  std::span<const Output> outputs;     ///< any of the plan's outputs, to be copied to the host
+};
+
+}  // namespace quern
