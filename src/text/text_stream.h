@@ -1,0 +1,51 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "text/tokenizer.h"
+
+namespace quern::text {
+
+/// New text, always whole UTF-8. Where both are set, the reasoning came first.
+struct TextDelta {
+  std::string reasoning;
+  std::string content;
+};
+
+/// Turns generated tokens into text as they come. Bytes are held back while they may be part of a
+/// character, a stop string or a reasoning tag. Control tokens give no text.
+class TextStream {
+ public:
+  struct Options {
+    /// The content ends before the first of these to be completed. None may be empty.
+    std::vector<std::string> stops;
+    /// An answer in a chat: reasoning is told apart from content, and SentencePiece's leading
+    /// space is dropped. Otherwise the output continues the prompt, and all of it is content.
+    bool chat = false;
+  };
+
+  /// `prompt` is read here only, to see whether it has opened the reasoning.
+  TextStream(const Tokenizer& tokenizer, std::span<const Token> prompt, const Options& options);
+  TextStream(TextStream&&) noexcept;
+  TextStream& operator=(TextStream&&) noexcept;
+  ~TextStream();
+
+  /// Gives nothing once a stop string was met.
+  TextDelta push(Token token);
+
+  /// Gives what was held back. Call it once, however generation ended.
+  TextDelta finish();
+
+  /// The stop string that was met, if any. The caller should then stop generating.
+  const std::optional<std::string>& stop() const;
+
+ private:
+  class State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace quern::text
