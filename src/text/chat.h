@@ -1,0 +1,43 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "base/report.h"
+#include "gguf/metadata.h"
+#include "text/prompt.h"
+
+namespace quern::text {
+
+/// The most that a template's source, and a request's body, may hold.
+constexpr size_t kMaxTemplateBytes = 1 << 20;
+constexpr size_t kMaxRequestBytes = 64 << 20;
+
+struct ChatMessage {
+  std::string role;
+  std::string content;
+};
+
+/// Turns a conversation into a prompt, as transformers does. Whatever came from the conversation
+/// is flagged as plain text. Any number of threads may render at once.
+class ChatTemplate {
+ public:
+  /// The model's own template, or `source` in its place. A model with neither is an error.
+  explicit ChatTemplate(const gguf::Metadata& metadata,
+                        const std::optional<std::string>& source = std::nullopt);
+
+  /// The prompt that asks for the assistant's next turn.
+  Prompt render(std::span<const ChatMessage> messages, const Reporter& reporter = {}) const;
+
+  /// The prompt for the JSON body of a chat-completions request.
+  Prompt render_request(std::string_view body, const Reporter& reporter = {}) const;
+
+ private:
+  struct Parts;
+  std::shared_ptr<const Parts> parts_;
+};
+
+}  // namespace quern::text
