@@ -1,0 +1,72 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <utility>
+
+#include "engine/request.h"
+#include "engine/scheduler.h"
+#include "engine/sizing.h"
+#include "gguf/file.h"
+#include "models/model.h"
+#include "plan/backend.h"
+
+namespace quern {
+
+/// A model loaded on a device, running any number of sequences. One caller at a time.
+class Engine {
+ public:
+  /// Whatever can be refused is refused before the weights are read. `file` may go afterwards.
+  Engine(const gguf::File& file, const LoadOptions& options, const Reporter& reporter = {});
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+
+  const models::Model& model() const { return model_; }
+  Backend& backend() const { return *backend_; }
+  const Sizing& sizing() const { return sizing_; }
+  int context() const { return sizing_.context; }
+  const Sampler& default_sampler() const { return default_sampler_; }
+
+  /// Runs one step for all sequences that have a request. The events, of which a chunk of a prompt
+  /// may have none, stay valid until the next call. After an error from the device, every call
+  /// fails.
+  std::span<const Event> advance();
+
+ private:
+  friend class Sequence;
+
+  models::Model model_;
+  Sampler default_sampler_;
+  std::unique_ptr<Backend> backend_;
+  Sizing sizing_;
+  Scheduler scheduler_;  // outlives the program, which may still be writing logits into it
+  std::unique_ptr<Program> program_;
+  bool failed_ = false;
+};
+
+/// One text in an engine's cache. It keeps that cache from one request to the next, and must not
+/// outlive the engine. See `Scheduler` for what its functions do.
+class Sequence {
+ public:
+  explicit Sequence(Engine& engine) : Sequence(engine.scheduler_, engine.scheduler_.open()) {}
+  Sequence(Sequence&& other) noexcept
+      : scheduler_(std::exchange(other.scheduler_, nullptr)), slot_(other.slot_) {}
+  ~Sequence() {
+    if (scheduler_ != nullptr) scheduler_->close(slot_);
+  }
+
+  Sequence fork() const { return {*scheduler_, scheduler_->fork(slot_)}; }
+  int start(Request request) { return scheduler_->start(slot_, std::move(request)); }
+  void stop(int keep = kNoLimit) { scheduler_->stop(slot_, keep); }
+  int cached() const { return scheduler_->cached(slot_); }
+  /// As events name it.
+  Slot slot() const { return slot_; }
+
+ private:
+  Sequence(Scheduler& scheduler, Slot slot) : scheduler_(&scheduler), slot_(slot) {}
+
+  Scheduler* scheduler_;
+  Slot slot_;
+};
+
+}  // namespace quern

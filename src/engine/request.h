@@ -1,0 +1,68 @@
+// What the engine is asked to do with a sequence, and what it reports back.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "base/report.h"
+#include "gguf/metadata.h"
+#include "plan/sampling.h"
+#include "state/manager.h"
+
+namespace quern {
+
+using state::Slot;
+
+constexpr int kNoLimit = std::numeric_limits<int>::max();
+
+/// How a request chooses its tokens. The defaults take the best one.
+struct Sampler : SamplingSettings {
+  int penalty_window = 64;  ///< the last tokens that penalties count, the prompt's included
+};
+
+/// Throws if a setting is out of range.
+void validate(const Sampler& sampler);
+
+/// What `general.sampling.*` recommends, and Quern's defaults for the rest.
+Sampler default_sampler(const gguf::Metadata& metadata, const Reporter& reporter = {});
+
+struct Request {
+  std::vector<Token> prompt;
+  int max_tokens = kNoLimit;  ///< to generate; with 0, the prompt is only read
+  Sampler sampler;
+  uint64_t seed = 0;
+  std::vector<Token> end_tokens;
+  /// Fed one a step in place of the first tokens sampled, as a benchmark needs.
+  std::vector<Token> forced;
+  /// Logits are reported for this position and all later ones.
+  int logits_from = kNoLimit;
+};
+
+/// Throws if the request does not suit a model with this vocabulary and context.
+void validate(const Request& request, int vocabulary, int context);
+
+/// Throws, with both counts, if a prompt of `tokens` tokens is longer than the context.
+void check_fits(int64_t tokens, int context);
+
+enum class Finish : uint8_t {
+  EndToken,
+  StopString,
+  TokenLimit,
+  ContextFull,
+  Cancelled,
+  NoToken,  ///< nothing could be sampled: no logit is a finite number
+};
+
+/// What the model made of one position of one sequence.
+struct Event {
+  Slot slot{};
+  int position = 0;
+  Token token = kNoToken;         ///< the next token of the answer, if there is one
+  std::span<const float> logits;  ///< if they were asked for
+  std::optional<Finish> finish;   ///< set on a request's last event
+};
+
+}  // namespace quern

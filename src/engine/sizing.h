@@ -1,0 +1,56 @@
+// From what a user asks for to what is set aside, before any weight is read.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "base/report.h"
+#include "models/model.h"
+#include "plan/backend.h"
+
+namespace quern {
+
+constexpr int kDefaultContextLimit = 65536;
+constexpr int kMaxContext = 1 << 24;
+constexpr int kMaxSequences = 1024;
+
+struct LoadOptions {
+  std::string device = "auto";
+  int threads = 0;  ///< 0 lets the device choose
+  /// The tokens of one sequence. 0 is the model's own context, cut to `kDefaultContextLimit` and
+  /// to what fits in memory.
+  int context = 0;
+  Format key_format = Format::F16;
+  Format value_format = Format::F16;
+
+  int sequences = 1;  ///< that can be open at once
+  /// The longest sequence, where it is known beforehand. No more than that is set aside.
+  int longest = 0;
+  int step_tokens = 0;      ///< 0 lets the device choose
+  bool all_logits = false;  ///< makes room for the logits of many positions in one step
+};
+
+/// In bytes.
+struct MemoryNeed {
+  uint64_t weights = 0;
+  uint64_t cache = 0;    ///< when every sequence fills its context
+  uint64_t buffers = 0;  ///< the values of one step
+
+  uint64_t total() const { return weights + cache + buffers; }
+};
+
+struct Sizing {
+  int context = 0;
+  Capacity capacity;
+  MemoryNeed memory;
+};
+
+/// Settles the context and the size of a step for a machine with `memory` bytes. The result may
+/// still need more than that: see `check_memory`.
+Sizing choose_sizes(const models::Model& model, const LoadOptions& options, int best_step_tokens,
+                    uint64_t memory, const Reporter& reporter = {});
+
+/// Throws, with the bytes, if the model does not fit.
+void check_memory(const Sizing& sizing, uint64_t memory);
+
+}  // namespace quern
