@@ -3,6 +3,7 @@ project(quern VERSION 0.1.0 LANGUAGES CXX)
 
 option(QUERN_TESTS "Build the tests" OFF)
 option(QUERN_WERROR "Treat compiler warnings as errors" OFF)
+set(QUERN_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -20,6 +21,13 @@ endif()
 
 # A product that the compiler fuses with a sum on one target alone would change the answer's bits.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-sign-compare;-Wno-missing-field-initializers;-ffp-contract=off>")
+
+if(QUERN_SANITIZE)
+  add_compile_options(-fsanitize=${QUERN_SANITIZE} -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${QUERN_SANITIZE})
+  # For tests that cap memory or time, which mean nothing under a sanitizer.
+  add_compile_definitions(QUERN_SANITIZED)
+endif()
 
 find_package(PkgConfig REQUIRED)
 include(cmake/rooms.cmake)

@@ -1,0 +1,143 @@
+"""Checks the project's sources. `./dev lint` installs the tools and runs this."""
+
+import argparse
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatch
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+BUILD = ROOT / "build/release"
+SOURCE_FOLDERS = ["src", "apps", "include", "tests", "tools"]
+SCRIPTS = ["dev", ".ci/run", "tests/fuzz/run"]
+
+# A room may include those listed for it, and whatever they may include.
+ROOMS = {
+    "base": [],
+    "quant": ["base"],
+    "gguf": ["quant"],
+    "plan": ["quant"],
+    "models": ["plan", "gguf"],
+    "backends/reference": ["plan"],
+    "backends/cpu": ["plan"],
+    "conformance": ["plan", "backends/reference"],
+    "text": ["gguf"],
+    "state": ["plan"],
+    "engine": ["models", "backends/reference", "backends/cpu", "text", "state"],
+    "hub": ["gguf", "models"],
+    "cli": ["engine", "hub", "conformance"],
+}
+
+# Patterns of the files that clang-tidy cannot parse, each with the reason.
+UNPARSED: dict[str, str] = {}
+
+
+def room_of(path: str) -> str | None:
+    """The room of a path as an include spells it."""
+    return next((room for room in ROOMS if path.startswith(room + "/")), None)
+
+
+def reachable(room: str) -> set[str]:
+    return {room}.union(*map(reachable, ROOMS[room]))
+
+
+def wrong_includes(file: Path) -> Iterator[str]:
+    room = room_of("/".join(file.parts[1:]))
+    if room is None:
+        yield f"{file}: its room is not in the table of tools/lint.py"
+        return
+    for number, line in enumerate(file.read_text(encoding="utf-8").splitlines(), 1):
+        if not (found := re.match(r'\s*#\s*include\s*(["<])([^">]+)', line)):
+            continue
+        bracket, path = found.groups()
+        target = room_of(path)
+        if ".." in Path(path).parts or (target is None and bracket == '"'):
+            yield f"{file}:{number}: spell {path} from its room on, as in base/error.h"
+        elif target is not None and target not in reachable(room):
+            yield f"{file}:{number}: {room} may not include {target}"
+
+
+def report(check: str, files: Sequence[Path], findings: Sequence[str]) -> bool:
+    findings = [finding for finding in findings if finding]
+    print(*findings, f"{check}, {len(files)} files: {'FAILED' if findings else 'ok'}", sep="\n")
+    sys.stdout.flush()
+    return not findings
+
+
+def complaints(*command: str | Path) -> str:
+    """What a command printed if it failed, else nothing."""
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if done.returncode == 0:
+        return ""
+    return (done.stdout + done.stderr).strip() or f"{command[0]} ended with {done.returncode}"
+
+
+def check_with(command: Sequence[str], files: Sequence[Path]) -> bool:
+    return report(" ".join(command), files, [complaints(*command, *files)] if files else [])
+
+
+def llvm(tool: str) -> str:
+    """Debian puts the version into the name; Homebrew and Fedora do not."""
+    return f"{tool}-22" if shutil.which(f"{tool}-22") else tool
+
+
+def check_tidy(files: Sequence[Path], jobs: int) -> bool:
+    commands = json.loads((BUILD / "compile_commands.json").read_text())
+    compiled = {Path(command["file"]).resolve() for command in commands}
+
+    def tidy(file: Path) -> str:
+        for pattern, reason in UNPARSED.items():
+            if fnmatch(str(file), pattern):
+                print(f"clang-tidy skips {file}: {reason}")
+                return ""
+        if file.resolve() not in compiled:
+            return f"{file}: no target compiles it; build it, or give the reason in tools/lint.py"
+        # The commands are GCC's, with warnings that clang may not know.
+        lenient = "--extra-arg=-Wno-unknown-warning-option"
+        return complaints(llvm("clang-tidy"), "-p", BUILD, "--quiet", lenient, file)
+
+    with ThreadPoolExecutor(jobs) as pool:
+        return report("clang-tidy", files, list(pool.map(tidy, files)))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("paths", nargs="*", type=Path, help="files or folders (default: all)")
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--quick", action="store_true", help="leave clang-tidy out")
+    options = parser.parse_args()
+    for path in options.paths:
+        if not (path.exists() and path.resolve().is_relative_to(ROOT)):
+            parser.error(f"{path} is not in the project")
+    chosen = [path.resolve().relative_to(ROOT) for path in options.paths]
+
+    os.chdir(ROOT)
+    os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    files = sorted(file for folder in SOURCE_FOLDERS for file in Path(folder).rglob("*"))
+    files += [Path(script) for script in SCRIPTS if Path(script) not in files]
+    files = [file for file in files if not chosen or any(map(file.is_relative_to, chosen))]
+    cpp = [file for file in files if file.suffix in (".cpp", ".h")]
+    rooms = [file for file in cpp if file.parts[0] in ("src", "apps")]
+    python = [file for file in files if file.suffix == ".py"]
+
+    results = [
+        report("includes", rooms, [line for file in rooms for line in wrong_includes(file)]),
+        check_with([llvm("clang-format"), "--dry-run", "--Werror"], cpp),
+        check_with(["ruff", "check"], python),
+        check_with(["ruff", "format", "--check"], python),
+        check_with(["mypy"], [file for file in python if file.parts[0] != "tests"]),
+        check_with(["shellcheck"], [file for file in files if str(file) in SCRIPTS]),
+    ]
+    if not options.quick:
+        results.append(check_tidy([file for file in cpp if file.suffix == ".cpp"], options.jobs))
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
