@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "base/source.h"
 #include "gguf/metadata.h"
@@ -15,6 +16,7 @@ namespace quern::gguf {
 struct File {
   Metadata metadata;
   std::map<std::string, Tensor, std::less<>> tensors;
+  std::vector<std::filesystem::path> paths;  ///< the file, or its shards; set by `open`
 };
 
 /// Opens and checks a file, or any shard of a split one.

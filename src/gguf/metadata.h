@@ -28,8 +28,8 @@ class Metadata {
   const Entries& entries() const { return entries_; }
 
   /// The value of `key`, if it has one. T is bool, int, int64_t, float or std::string, or a vector
-  /// of int, float or std::string. An integer of any width serves where it fits, and any number as
-  /// a float. A value of another kind is an error that names the key.
+  /// of bool, int, float or std::string. An integer of any width serves where it fits, and any
+  /// number as a float. A value of another kind is an error that names the key.
   template <typename T>
   std::optional<T> find(std::string_view key) const;
 

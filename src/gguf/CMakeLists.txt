@@ -1,0 +1,1 @@
+quern_room(gguf USES quant)
