@@ -4,10 +4,10 @@
 #include <optional>
 #include <span>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "engine/engine.h"
+#include "text/text_stream.h"
 #include "text/tokenizer.h"
 
 namespace quern {
@@ -17,15 +17,16 @@ struct GenerateOptions {
   /// The model's own if unset. To change one setting, start from `Engine::default_sampler`.
   std::optional<Sampler> sampler;
   std::optional<uint64_t> seed;  ///< a random one if unset
-  std::vector<std::string> stop_strings;
+  text::TextStream::Options stream;  ///< the stop strings, and whether this is a chat
   /// Gets the answer piece by piece, each of them whole UTF-8.
-  std::function<void(std::string_view text)> on_text = [](std::string_view) {};
+  std::function<void(const text::TextDelta&)> on_text = [](const text::TextDelta&) {};
   /// Asked before each step, so between the chunks of a long prompt too.
   std::function<bool()> cancelled = [] { return false; };
 };
 
 struct Answer {
-  std::string text;
+  std::string reasoning;
+  std::string content;
   std::vector<Token> tokens;  ///< all that were sampled, an end token included
   Finish finish = Finish::Cancelled;
   uint64_t seed = 0;
