@@ -1,0 +1,1 @@
+quern_room(reference USES plan)

@@ -1,0 +1,107 @@
+#include "backends/reference/arithmetic.h"
+
+#include <cmath>
+#include <functional>
+#include <numbers>
+#include <numeric>
+
+namespace quern::reference {
+namespace {
+
+/// Rows that a task reads from a tensor at once, because each read may be a system call.
+constexpr int64_t kRowsPerTask = 16;
+
+double evaluate(Pointwise::Function function, double left, double right) {
+  using enum Pointwise::Function;
+  switch (function) {
+    case Add: return left + right;
+    case Multiply: return left * right;
+    case Divide: return left / right;
+    case Silu: return activate(Activation::Silu, left);
+    case GeluTanh: return activate(Activation::GeluTanh, left);
+    case Sigmoid: return sigmoid(left);
+    case Identity:
+    case RowSum: break;
+  }
+  return left;
+}
+
+}  // namespace
+
+double dot(std::span<const float> left, std::span<const float> right) {
+  return std::transform_reduce(left.begin(), left.end(), right.begin(), 0.0, std::plus(),
+                               [](double a, double b) { return a * b; });
+}
+
+double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+
+double activate(Activation activation, double x) {
+  if (activation == Activation::Silu) return x * sigmoid(x);
+  return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
+}
+
+void softmax(std::span<double> scores) {
+  const double best = std::ranges::max(scores);
+  for (double& score : scores) score = std::exp(score - best);
+  const double total = std::accumulate(scores.begin(), scores.end(), 0.0);
+  for (double& score : scores) score /= total;
+}
+
+Matrix embed(const Tensor& table, std::span<const Token> tokens, float scale) {
+  Matrix out(tokens.size(), table.shape.columns);
+  for (int row = 0; row < out.rows; ++row) {
+    if (tokens[row] < 0 || tokens[row] >= table.shape.rows) continue;
+    std::ranges::transform(table.floats(tokens[row], 1), out[row].begin(),
+                           [&](float weight) { return scale * weight; });
+  }
+  return out;
+}
+
+Matrix normalize(Matrix x, std::span<const float> weight, float epsilon) {
+  for (size_t head = 0; head < x.elements.size() / weight.size(); ++head) {
+    const std::span stretch = head_of(std::span(x.elements), head, weight.size());
+    const double root = std::sqrt(dot(stretch, stretch) / weight.size() + epsilon);
+    for (size_t i = 0; i < weight.size(); ++i) stretch[i] = stretch[i] / root * weight[i];
+  }
+  return x;
+}
+
+Matrix multiply(const Tensor& weight, int group, const Matrix& x, ThreadPool& pool) {
+  const int64_t rows = weight.shape.rows;
+  Matrix out(x.rows, rows);
+  if (x.rows == 0) return out;
+  pool.for_each(ceil_div(rows, kRowsPerTask), [&](int64_t task, int) {
+    const int64_t first = task * kRowsPerTask;
+    const int64_t count = std::min(kRowsPerTask, rows - first);
+    const std::vector<float> weights = weight.floats(group * rows + first, count);
+    for (int token = 0; token < x.rows; ++token) {
+      for (int64_t row = 0; row < count; ++row) {
+        out[token][first + row] = dot(head_of(std::span(weights), row, x.width), x[token]);
+      }
+    }
+  });
+  return out;
+}
+
+Matrix gated(Activation activation, const Matrix& gate, Matrix up) {
+  for (size_t i = 0; i < up.elements.size(); ++i) {
+    up.elements[i] *= activate(activation, gate.elements[i]);
+  }
+  return up;
+}
+
+Matrix pointwise(const Pointwise& op, const Matrix& left, const Matrix* right) {
+  const bool sums = op.function == Pointwise::Function::RowSum;
+  Matrix out(left.rows, sums ? 1 : left.width);
+  for (int row = 0; row < out.rows; ++row) {
+    for (int i = 0; i < out.width; ++i) {
+      const double a =
+          sums ? std::accumulate(left[row].begin(), left[row].end(), 0.0) : left[row][i];
+      const double b = right ? (*right)[row][i % right->width] : 0;
+      out[row][i] = op.scale * evaluate(op.function, a, b);
+    }
+  }
+  return out;
+}
+
+}  // namespace quern::reference
