@@ -120,4 +120,14 @@ std::string_view trim_end(std::string_view text) {
   return text;
 }
 
+std::string replace_all(std::string_view text, std::string_view from, std::string_view to) {
+  std::string replaced;
+  for (size_t found = text.find(from); found != text.npos; found = text.find(from)) {
+    replaced.append(text.substr(0, found)).append(to);
+    text.remove_prefix(found + from.size());
+  }
+  replaced += text;
+  return replaced;
+}
+
 }  // namespace quern::text

@@ -35,4 +35,7 @@ std::string to_nfc(std::string_view text);
 std::string_view trim_start(std::string_view text);
 std::string_view trim_end(std::string_view text);
 
+/// `text` with `to` in the place of each `from`, which is not empty.
+std::string replace_all(std::string_view text, std::string_view from, std::string_view to);
+
 }  // namespace quern::text
