@@ -1,0 +1,1 @@
+quern_room(models USES plan gguf)
