@@ -16,7 +16,7 @@ struct GenerateOptions {
   int max_tokens = kNoLimit;
   /// The model's own if unset. To change one setting, start from `Engine::default_sampler`.
   std::optional<Sampler> sampler;
-  std::optional<uint64_t> seed;  ///< a random one if unset
+  std::optional<uint64_t> seed;      ///< a random one if unset
   text::TextStream::Options stream;  ///< the stop strings, and whether this is a chat
   /// Gets the answer piece by piece, each of them whole UTF-8.
   std::function<void(const text::TextDelta&)> on_text = [](const text::TextDelta&) {};

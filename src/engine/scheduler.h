@@ -57,6 +57,10 @@ class Scheduler {
     /// The prompt and the answer so far. A token still on the device is a `sampled_token`.
     std::vector<Token> tokens;
     int end = 0;  ///< the length at which the answer ends
+
+    /// Which token of the answer is sampled at `position`, if any is.
+    std::optional<int> answer_index(int position) const;
+    std::optional<Finish> finish_at(const Event& event) const;
   };
   struct Row {
     std::optional<Slot> slot;  ///< none once its request has ended
@@ -73,7 +77,6 @@ class Scheduler {
   void add_span(Slot slot, Flight& flight);
   void add_row(Slot slot, int position, Flight& flight);
   Step make_step(Flight& flight);
-  std::optional<Finish> accept(Sequence& sequence, Event& event, Token sampled) const;
 
   Limits limits_;
   state::Manager state_;

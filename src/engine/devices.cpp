@@ -1,0 +1,65 @@
+#include "engine/devices.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+
+#ifdef QUERN_CPU
+#include "backends/cpu/cpu.h"
+#endif
+#include "backends/reference/reference.h"
+#include "base/error.h"
+#include "base/thread_pool.h"
+
+namespace quern {
+namespace {
+
+/// A back end. Its devices are named KIND:VARIANT, or KIND if the variant is empty.
+struct Kind {
+  std::string_view name;
+  std::vector<std::string> (*variants)();  ///< that this machine has, best first
+  std::unique_ptr<Backend> (*open)(std::string_view variant, int threads);
+};
+
+/// Best first.
+constexpr auto kKinds = std::to_array<Kind>({
+#ifdef QUERN_CPU
+    {"cpu", cpu::available_tiers, cpu::make_backend},
+#endif
+    {"reference", [] { return std::vector<std::string>{""}; },
+     [](std::string_view, int threads) { return reference::make_backend(threads); }},
+});
+
+std::string full_name(const Kind& kind, std::string_view variant) {
+  return variant.empty() ? std::string(kind.name) : fmt::format("{}:{}", kind.name, variant);
+}
+
+}  // namespace
+
+std::vector<std::string> device_names() {
+  std::vector<std::string> names;
+  for (const Kind& kind : kKinds) {
+    for (const std::string& variant : kind.variants()) names.push_back(full_name(kind, variant));
+  }
+  return names;
+}
+
+std::unique_ptr<Backend> open_device(std::string_view name, int threads) {
+  require(threads >= 0 && threads <= kMaxThreads, "cannot use {} threads; the limit is {}", threads,
+          kMaxThreads);
+  std::string wanted(name);
+  for (char& letter : wanted) letter = std::tolower(static_cast<unsigned char>(letter));
+  for (const Kind& kind : kKinds) {
+    for (const std::string& variant : kind.variants()) {
+      if (wanted == "auto" || wanted == kind.name || wanted == full_name(kind, variant)) {
+        return kind.open(variant, threads);
+      }
+    }
+  }
+  fail("device {} is not available in this build or on this machine; use auto, {}", quote(name),
+       fmt::join(device_names(), ", "));
+}
+
+}  // namespace quern

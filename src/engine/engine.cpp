@@ -1,0 +1,42 @@
+#include "engine/engine.h"
+
+#include "base/error.h"
+#include "base/machine.h"
+#include "engine/devices.h"
+
+namespace quern {
+namespace {
+
+Sizing fit(const models::Model& model, const LoadOptions& options, const Backend& backend,
+           const Reporter& reporter) {
+  const Sizing sizing = choose_sizes(model, options, backend.best_step_tokens(model.plan),
+                                     machine().memory, reporter);
+  check_memory(sizing, machine().memory);
+  return sizing;
+}
+
+}  // namespace
+
+Engine::Engine(const gguf::File& file, const LoadOptions& options, const Reporter& reporter)
+    : model_(models::describe(file, reporter)),
+      default_sampler_(quern::default_sampler(file.metadata, reporter)),
+      backend_(open_device(options.device, options.threads)),
+      sizing_(fit(model_, options, *backend_, reporter)),
+      scheduler_({sizing_.capacity, sizing_.context, model_.vocabulary(), model_.logits()}),
+      program_(backend_->compile(model_.plan, sizing_.capacity, reporter)) {}
+
+std::span<const Event> Engine::advance() {
+  // The scheduler counts a step as written once it is handed out, so it cannot outlive a lost one.
+  require(!failed_, "an earlier step failed on the device; load the model again");
+  failed_ = true;
+  while (const std::optional<Scheduler::Batch> batch = scheduler_.next()) {
+    for (const auto& [from, to] : batch->copies) program_->copy_page(from, to);
+    program_->submit(batch->step);
+  }
+  std::span<const Event> events;
+  if (scheduler_.in_flight() > 0) events = scheduler_.complete(program_->wait());
+  failed_ = false;
+  return events;
+}
+
+}  // namespace quern

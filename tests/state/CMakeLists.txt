@@ -1,0 +1,1 @@
+quern_test(state USES state)
