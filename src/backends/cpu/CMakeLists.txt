@@ -1,0 +1,18 @@
+quern_room(cpu USES plan EXCLUDE kernels/)
+target_compile_options(quern_cpu PRIVATE -O3)
+
+# Compiles every kernel once more, into the namespace quern::cpu::NAME, with the given flags.
+function(quern_cpu_tier name)
+  file(GLOB sources CONFIGURE_DEPENDS kernels/*.cpp)
+  add_library(quern_cpu_${name} OBJECT ${sources})
+  target_link_libraries(quern_cpu_${name} PRIVATE quern_plan)
+  target_compile_definitions(quern_cpu_${name} PRIVATE QUERN_TIER=${name})
+  target_compile_options(quern_cpu_${name} PRIVATE $<$<CONFIG:Release>:-O3> -fno-math-errno ${ARGN})
+  target_sources(quern_cpu PRIVATE $<TARGET_OBJECTS:quern_cpu_${name}>)
+endfunction()
+
+quern_cpu_tier(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  quern_cpu_tier(avx2 -mavx2 -mfma -mf16c)
+  quern_cpu_tier(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+endif()

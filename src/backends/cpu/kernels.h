@@ -1,0 +1,99 @@
+// What each tier provides. Kernels neither allocate nor schedule.
+#pragma once
+
+#include <array>
+#include <span>
+
+#include "backends/cpu/layout.h"
+#include "backends/cpu/page.h"
+#include "plan/operations.h"
+
+namespace quern::cpu {
+
+/// Sets `out[token][kStripRows]` to the strip's rows times each token's activations: floats for a
+/// float format, else `Quantized` blocks as wide as the format's. `out` is aligned to a line.
+using Multiply = void (*)(const Strip& strip, std::span<const std::byte* const> tokens, float* out);
+
+struct ProductKernels {
+  std::array<Multiply, kFormats.size()> multiply;
+  void (*quantize_32)(std::span<const float> row, Quantized<32>* out);
+  void (*quantize_256)(std::span<const float> row, Quantized<256>* out);
+};
+
+/// Outputs may be the inputs.
+struct RowKernels {
+  /// Over each stretch of `row` that is as long as `weight`.
+  void (*norm)(std::span<const float> row, std::span<const float> weight, float epsilon,
+               float* out);
+  /// `activation(gates) · ups`
+  void (*gate)(Activation activation, std::span<const float> gates, const float* ups, float* out);
+  /// `exp(row − shift)`. Returns their sum.
+  float (*exp)(std::span<const float> row, float shift, float* out);
+  /// `right` is a row, one number for the whole row, or empty.
+  void (*pointwise)(const Pointwise& op, std::span<const float> left, std::span<const float> right,
+                    float* out);
+  /// `out += weight × row`
+  void (*accumulate)(std::span<const float> row, float weight, float* out);
+  /// Rotates one head. `turns` holds a cosine for each pair, and then a sine.
+  void (*rotate)(Rope::Pairing pairing, std::span<const float> turns, float* head);
+};
+
+/// The most queries that go through the cache together.
+constexpr int kAttentionQueries = 48;
+
+/// Queries that read the same key head of the same sequence, in ascending order of position.
+struct AttentionTask {
+  struct Query {
+    const float* in;
+    float* out;
+    int position;
+    float slope;
+    float sink;  ///< minus infinity for none
+  };
+  const Attention* op;
+  PageLayout layout;
+  const std::byte* head;  ///< in page 0
+  int64_t page_stride;
+  std::span<const int32_t> pages;
+  std::span<const Query> queries;
+  float* scratch;  ///< a padded value head for each query, aligned to a line
+};
+
+struct AttentionKernels {
+  /// Writes one head's key and value at position `slot` of its page.
+  void (*store)(const PageLayout& layout, const float* key, const float* value, int slot,
+                std::byte* head);
+  void (*attend)(const AttentionTask& task);
+};
+
+/// Loops that do nothing else, to measure the hardware with.
+struct ProbeKernels {
+  /// Reads `bytes` in `streams` distant runs at once. Returns a checksum.
+  uint32_t (*read)(std::span<const std::byte> bytes, int streams);
+  /// Issues the tier's integer multiply-adds for about a millisecond, and returns how many.
+  int64_t (*multiply)();
+};
+
+struct Kernels {
+  const ProductKernels& products;
+  const RowKernels& rows;
+  const AttentionKernels& attention;
+  const ProbeKernels& probes;
+};
+
+#define QUERN_DECLARE_TIER(tier)                                        \
+  namespace tier {                                                      \
+  extern const ProductKernels kProducts;                                \
+  extern const RowKernels kRows;                                        \
+  extern const AttentionKernels kAttention;                             \
+  extern const ProbeKernels kProbes;                                    \
+  constexpr Kernels kKernels = {kProducts, kRows, kAttention, kProbes}; \
+  }
+
+QUERN_DECLARE_TIER(portable)
+#ifdef __x86_64__
+QUERN_DECLARE_TIER(avx2)
+QUERN_DECLARE_TIER(avx512)
+#endif
+
+}  // namespace quern::cpu

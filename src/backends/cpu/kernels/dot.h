@@ -1,0 +1,85 @@
+// How this tier sums the products of a format's codes, exactly.
+//
+// The instructions want unsigned codes, so a code here is its value minus the format's lowest. A
+// "run" of quads is summed, then scaled by its group's scale and added to the block's total.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+
+#include "backends/cpu/kernels/lanes.h"
+#include "quant/format.h"
+
+namespace quern::cpu::QUERN_TIER {
+
+constexpr int lowest_value(const Scheme& scheme) {
+  return scheme.family == Family::Table ? std::ranges::min(scheme.table) : -scheme.zero;
+}
+
+constexpr int largest_code(const Scheme& scheme) {
+  return scheme.family == Family::Table ? std::ranges::max(scheme.table) - lowest_value(scheme)
+                                        : (1 << scheme.code_bits) - 1;
+}
+
+#ifdef __AVX512VNNI__
+
+/// A run is a whole group, summed in 32 bits. Where the sum also fits 16, one instruction scales
+/// and adds it instead of three. A group of 32 nibbles fits once it is centred: started at
+/// -8 × the sum of its activations, it stays within 32 × 8 × 127.
+template <Format F>
+struct Dot {
+  static constexpr Scheme kScheme = info(F).scheme;
+  static constexpr int kSlices = 1;
+  static constexpr int kRunQuads = kScheme.group / 4;
+  static constexpr bool kScaled = kScheme.scale_bits > 0;
+  static constexpr int kCentre =
+      kScaled && kScheme.group == 32 && largest_code(kScheme) == 15 ? 8 : 0;
+  static constexpr bool kShort = kCentre > 0 ||
+                                 kScheme.group* largest_code(kScheme) * 127 <= INT16_MAX;
+
+  static Ints multiplier(Ints scale) { return kShort ? scale & 0xFFFF : scale; }
+
+  static Ints start(Ints codes, Ints activations, const int32_t& centre) {
+    return add(kCentre > 0 ? splat(centre) : Ints{}, codes, activations);
+  }
+  static Ints add(Ints run, Ints codes, Ints activations) {
+    return add_byte_products(run, codes, activations);
+  }
+  static Ints finish(Ints total, Ints run, Ints multiplier, int /*slice*/) {
+    if (!kScaled) return total + run;
+    return kShort ? add_short_products(total, run, multiplier) : total + run * multiplier;
+  }
+};
+
+#else
+
+/// A run is summed in 16 bits, two products of each quad to a half lane, and is as long as that
+/// allows: 8 quads × 2 × 15 × 127 for nibbles, 2 × 2 × 63 × 127 for six bits. Wider codes would
+/// overflow at once, so they go through as two slices of four bits.
+template <Format F>
+struct Dot {
+  static constexpr Scheme kScheme = info(F).scheme;
+  static constexpr int kSlices = largest_code(kScheme) > 127 ? 2 : 1;
+  static constexpr int kRunQuads = std::min<int>(
+      kScheme.group / 4,
+      std::bit_floor<unsigned>(INT16_MAX / (2 * 127 * (kSlices > 1 ? 15 : largest_code(kScheme)))));
+  static constexpr int kCentre = 0;
+
+  using Shorts = uint16_t __attribute__((vector_size(sizeof(Ints))));
+
+  static Ints multiplier(Ints scale) { return as<Ints>(as<Words>(scale) << 16) | (scale & 0xFFFF); }
+
+  static Ints start(Ints codes, Ints activations, const int32_t& /*centre*/) {
+    return byte_products(codes, activations);
+  }
+  static Ints add(Ints run, Ints codes, Ints activations) {
+    return as<Ints>(as<Shorts>(run) + as<Shorts>(byte_products(codes, activations)));
+  }
+  static Ints finish(Ints total, Ints run, Ints multiplier, int slice) {
+    return add_short_products(total, run, as<Ints>(as<Shorts>(multiplier) << 4 * slice));
+  }
+};
+
+#endif
+
+}  // namespace quern::cpu::QUERN_TIER

@@ -1,0 +1,115 @@
+// Walks a strip for any format, and quantizes activations.
+#include <algorithm>
+
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/kernels/float_product.h"
+#include "backends/cpu/kernels/quantized_product.h"
+#include "backends/cpu/kernels/rounding.h"
+
+namespace quern::cpu::QUERN_TIER {
+namespace {
+
+using Tokens = std::span<const std::byte* const>;
+
+/// Memory is the limit: take a little from each panel in turn, to keep four streams going.
+template <typename Product>
+QUERN_KERNEL void multiply_one(const Strip& strip, const std::byte* token, float* out) {
+  const int64_t blocks = strip.columns / Product::kBlock;
+  for (int64_t first = 0; first < blocks; first += Product::kChunkBlocks) {
+    const int count = std::min<int64_t>(Product::kChunkBlocks, blocks - first);
+    const std::byte* panels = strip.panels + first * Product::kBlockBytes;
+#pragma GCC unroll 1
+    for (int slab = 0; slab < kStripSlabs; ++slab) {
+      Product::stream({panels, strip.panel_stride, slab}, count, token, first,
+                      out + slab * kSlabRows);
+    }
+  }
+}
+
+void prefetch(const std::byte* from, int bytes) {
+  for (int line = 0; line < bytes; line += kLine) __builtin_prefetch(from + line);
+}
+
+/// Arithmetic is the limit: expand a chunk of the strip once, and run all tokens over it. The next
+/// chunk and the next tile's activations are fetched meanwhile, a few lines between tiles.
+template <typename Product>
+QUERN_KERNEL void multiply_many(const Strip& strip, Tokens tokens, float* out) {
+  constexpr int kInputBytes = sizeof(typename Product::Input);
+  const int64_t blocks = strip.columns / Product::kBlock;
+  const int tiles = ceil_div<int>(tokens.size(), kTileTokens);
+  typename Product::Expanded expanded[kStripSlabs][Product::kChunkBlocks];
+
+  for (int64_t first = 0; first < blocks; first += Product::kChunkBlocks) {
+    const int count = std::min<int64_t>(Product::kChunkBlocks, blocks - first);
+    const std::byte* panels = strip.panels + first * Product::kBlockBytes;
+#pragma GCC unroll 1
+    for (int slab = 0; slab < kStripSlabs; ++slab) {
+      SlabBlock block(panels, strip.panel_stride, slab);
+      for (int i = 0; i < count; ++i, block.advance(Product::kBlockBytes)) {
+        Product::expand(block, expanded[slab][i]);
+      }
+    }
+
+    const std::byte* upcoming = panels + count * Product::kBlockBytes;
+    const int share = round_up(ceil_div(count * Product::kBlockBytes, tiles), kLine);
+    for_each_tile(tokens.size(), [&](int token, auto tile_tokens) {
+#pragma GCC unroll 1
+      for (int slab = 0; slab < kStripSlabs; ++slab) {
+        for (int panel = slab; panel < kStripPanels; panel += kStripSlabs) {
+          prefetch(upcoming + panel * strip.panel_stride, share);
+        }
+        for (int i = slab; i < kTileTokens; i += kStripSlabs) {
+          const size_t next = token + tile_tokens + i;
+          const bool wraps = next >= tokens.size();
+          if (next >= 2 * tokens.size()) break;
+          prefetch(tokens[wraps ? next - tokens.size() : next] +
+                       (wraps ? first + count : first) * kInputBytes,
+                   count * kInputBytes + kLine);
+        }
+        Product::template tile<tile_tokens>(expanded[slab], count, &tokens[token], first,
+                                            out + token * kStripRows + slab * kSlabRows);
+      }
+      upcoming += share;
+    });
+  }
+}
+
+template <Format F>
+QUERN_KERNEL void multiply(const Strip& strip, Tokens tokens, float* out) {
+  using Product = std::conditional_t<is_float(F), FloatProduct<F>, QuantizedProduct<F>>;
+  std::fill_n(out, tokens.size() * kStripRows, 0.0F);
+  if (tokens.size() == 1) {
+    multiply_one<Product>(strip, tokens[0], out);
+  } else {
+    multiply_many<Product>(strip, tokens, out);
+  }
+}
+
+template <int Block>
+QUERN_KERNEL void quantize(std::span<const float> row, Quantized<Block>* out) {
+  for (size_t first = 0; first < row.size(); first += Block, ++out) {
+    out->scale = round_to_bytes<Block>(&row[first], out->codes);
+    for (int group = 0; group < Block / 16; ++group) {
+      int16_t sum = 0;
+#pragma GCC unroll 1
+      for (int i = 0; i < 16; ++i) sum += out->codes[16 * group + i];
+      out->sums_of_16[group] = sum;
+    }
+    for (int group = 0; group < Block / 32; ++group) {
+      out->sums_of_32[group] = out->sums_of_16[2 * group] + out->sums_of_16[2 * group + 1];
+      out->centres[group] = -8 * out->sums_of_32[group];
+    }
+  }
+}
+
+template <size_t... Index>
+constexpr auto all_formats(std::index_sequence<Index...>) {
+  return std::array<Multiply, kFormats.size()>{multiply<kFormats[Index].format>...};
+}
+
+}  // namespace
+
+constexpr ProductKernels kProducts = {all_formats(std::make_index_sequence<kFormats.size()>()),
+                                      quantize<32>, quantize<256>};
+
+}  // namespace quern::cpu::QUERN_TIER

@@ -1,0 +1,98 @@
+// Operations on one row of floats.
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/kernels/lanes.h"
+
+namespace quern::cpu::QUERN_TIER {
+namespace {
+
+using Row = std::span<const float>;
+
+Floats silu(Floats x) { return x / (1 + exp(-x)); }
+
+Floats gelu_tanh(Floats x) {
+  constexpr float kTwiceRootTwoOverPi = 1.59576912F;
+  return x / (1 + exp(-kTwiceRootTwoOverPi * x * (1 + 0.044715F * x * x)));
+}
+
+QUERN_KERNEL void norm(Row row, Row weight, float epsilon, float* out) {
+  for (size_t first = 0; first < row.size(); first += weight.size()) {
+    const float* in = &row[first];
+    Floats squares{};
+    for_each_stretch(weight.size(), [&](Stretch at) {
+      squares = multiply_add(at.load(in), at.load(in), squares);
+    });
+    const float scale = 1 / __builtin_sqrtf(sum_of(squares) / weight.size() + epsilon);
+    for_each_stretch(weight.size(), [&](Stretch at) {
+      at.store(out + first, at.load(in) * scale * at.load(weight.data()));
+    });
+  }
+}
+
+QUERN_KERNEL void gate(Activation activation, Row gates, const float* ups, float* out) {
+  for_each_stretch(gates.size(), [&](Stretch at) {
+    const Floats x = at.load(gates.data());
+    at.store(out, (activation == Activation::Silu ? silu(x) : gelu_tanh(x)) * at.load(ups));
+  });
+}
+
+QUERN_KERNEL float shifted_exp(Row row, float shift, float* out) {
+  Floats sums{};
+  for_each_stretch(row.size(), [&](Stretch at) {
+    const Floats powers = exp(at.load(row.data()) - shift);
+    at.store(out, powers);
+    sums += lane_numbers() < static_cast<int>(at.count) ? powers : Floats{};
+  });
+  return sum_of(sums);
+}
+
+Floats apply(Pointwise::Function function, Floats left, Floats right) {
+  switch (function) {
+    case Pointwise::Function::Add: return left + right;
+    case Pointwise::Function::Multiply: return left * right;
+    case Pointwise::Function::Divide: return left / right;
+    case Pointwise::Function::Silu: return silu(left);
+    case Pointwise::Function::GeluTanh: return gelu_tanh(left);
+    case Pointwise::Function::Sigmoid: return sigmoid(left);
+    default: return left;
+  }
+}
+
+QUERN_KERNEL void pointwise(const Pointwise& op, Row left, Row right, float* out) {
+  if (op.function == Pointwise::Function::RowSum) {
+    Floats sums{};
+    for_each_stretch(left.size(), [&](Stretch at) { sums += at.load(left.data()); });
+    *out = op.scale * sum_of(sums);
+    return;
+  }
+  const Floats scalar = splat(right.size() == 1 ? right[0] : 0.0F);
+  for_each_stretch(left.size(), [&](Stretch at) {
+    const Floats other = right.size() > 1 ? at.load(right.data()) : scalar;
+    at.store(out, op.scale * apply(op.function, at.load(left.data()), other));
+  });
+}
+
+QUERN_KERNEL void accumulate(Row row, float weight, float* out) {
+  for_each_stretch(row.size(), [&](Stretch at) {
+    at.store(out, multiply_add(at.load(row.data()), splat(weight), at.load(out)));
+  });
+}
+
+QUERN_KERNEL void rotate(Rope::Pairing pairing, Row turns, float* __restrict head) {
+  const size_t pairs = turns.size() / 2;
+  const auto turn = [&](size_t pair, float& x, float& y) {
+    const float turned = x * turns[pair] - y * turns[pairs + pair];
+    y = x * turns[pairs + pair] + y * turns[pair];
+    x = turned;
+  };
+  if (pairing == Rope::Pairing::Adjacent) {
+    for (size_t i = 0; i < pairs; ++i) turn(i, head[2 * i], head[2 * i + 1]);
+  } else {
+    for (size_t i = 0; i < pairs; ++i) turn(i, head[i], head[pairs + i]);
+  }
+}
+
+}  // namespace
+
+constexpr RowKernels kRows = {norm, gate, shifted_exp, pointwise, accumulate, rotate};
+
+}  // namespace quern::cpu::QUERN_TIER

@@ -1,0 +1,110 @@
+// How weights and activations lie in memory. All tiers share it, and it loses nothing.
+//
+// Rows go in lanes. A panel is 16 rows; a line is 64 bytes, four for each of those rows:
+//
+//   | row 0: w0 w1 w2 w3 | row 1: w0 w1 w2 w3 | ... | row 15: w0 w1 w2 w3 |     one "quad"
+//
+// A kernel multiplies a line by four activations broadcast to every lane, so no sum ever crosses
+// lanes. Numbers narrower than a byte stay narrow: see `Field`. A panel of floats is simply
+// [column][16 rows]; a quantized one is a run of blocks, as `BlockLayout` draws them.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "base/numbers.h"
+#include "quant/format.h"
+
+namespace quern::cpu {
+
+constexpr int kLine = 64;
+constexpr int kPanelRows = 16;
+/// A kernel call covers a strip of four panels. They lie far apart, each in its own quarter of the
+/// matrix, because a core reads four streams much faster than one.
+constexpr int kStripPanels = 4;
+constexpr int kStripRows = kStripPanels * kPanelRows;
+/// Codes are packed 32 columns at a time.
+constexpr int kUnit = 32;
+constexpr int kUnitQuads = kUnit / 4;
+
+/// Quads of `bits`-bit numbers. They are cut into planes of 8, 4, 2 and 1 bits, low bits first, and
+/// the quads of a plane share lines: six bits make lines of two quads, then lines of four.
+struct Field {
+  int quads;
+  int bits;
+
+  /// Where one plane of a quad is.
+  struct Place {
+    int line;
+    int shift;      ///< of the plane's bits in the line's bytes
+    int low_bit;    ///< of the plane's bits in the number
+    uint32_t mask;  ///< the plane's bits in four numbers
+  };
+
+  /// The lines of the planes that are wider than `plane` bits.
+  constexpr int lines(int plane = 0) const {
+    const auto of = [&](int width) {
+      return width > plane ? ceil_div(quads * (bits & width), 8) : 0;
+    };
+    return of(8) + of(4) + of(2) + of(1);
+  }
+
+  constexpr Place place(int plane, int quad) const {
+    const int low_bit = bits & -(2 * plane);
+    return {lines(plane) + quad * plane / 8, quad * plane % 8, low_bit,
+            ((1U << plane) - 1) * 0x01010101U << low_bit};
+  }
+};
+
+/// One block of a panel:
+///
+///   | 16 block scales | 16 block offsets | group scales, group offsets | unit | unit | ... |
+struct BlockLayout {
+  constexpr explicit BlockLayout(const Scheme& scheme)
+      : groups(scheme.block / scheme.group),
+        units(scheme.block / kUnit),
+        scale_bytes(scheme.power_of_two ? 1 : 2),
+        factors{groups / 4 * (scheme.offsets ? 2 : 1), scheme.scale_bits},
+        codes{kUnitQuads, scheme.code_bits},
+        offsets_at(kPanelRows * scale_bytes),
+        factors_at(offsets_at + (scheme.offsets ? kPanelRows * 2 : 0)),
+        codes_at(factors_at + factors.lines() * kLine),
+        unit_bytes(codes.lines() * kLine),
+        bytes(codes_at + units * unit_bytes) {}
+
+  int groups;
+  int units;
+  int scale_bytes;
+  Field factors;  ///< the group scales, then the group offsets
+  Field codes;    ///< of one unit
+  int offsets_at;
+  int factors_at;
+  int codes_at;
+  int unit_bytes;
+  int bytes;
+};
+
+constexpr int64_t panel_bytes(Format format, int64_t columns) {
+  const Scheme& scheme = info(format).scheme;
+  return is_float(format) ? byte_size(format, columns * kPanelRows)
+                          : columns / scheme.block * BlockLayout(scheme).bytes;
+}
+
+struct Strip {
+  const std::byte* panels;
+  int64_t panel_stride;
+  int64_t columns;
+};
+
+/// A block of activations, quantized to [-127, 127], with the sums that offsets need.
+template <int Block>
+struct Quantized {
+  int8_t codes[Block];
+  float scale;
+  int16_t sums_of_16[Block / 16];
+  int16_t sums_of_32[std::max(Block / 32, 2)];  ///< read in pairs
+  int32_t centres[Block / 32];                  ///< -8 × sums_of_32
+};
+
+}  // namespace quern::cpu

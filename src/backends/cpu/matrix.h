@@ -1,0 +1,54 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "backends/cpu/layout.h"
+#include "quant/tensor.h"
+
+namespace quern::cpu {
+
+/// A tensor in panels, in memory that the caller owns. Rows are padded to whole strips with zeros,
+/// and each group stands alone.
+class Matrix {
+ public:
+  Matrix() = default;
+  Matrix(Format format, Shape shape, std::byte* panels = nullptr)
+      : format_(format),
+        shape_(shape),
+        strips_(ceil_div(shape.rows, kStripRows)),
+        panel_bytes_(panel_bytes(format, shape.columns)),
+        panels_(panels) {}
+
+  Format format() const { return format_; }
+  const Shape& shape() const { return shape_; }
+  /// In each group.
+  int64_t strips() const { return strips_; }
+  int64_t bytes() const { return shape_.groups * strips_ * kStripPanels * panel_bytes_; }
+
+  Strip strip(int64_t group, int64_t index) const {
+    return {panel(group, index * kStripRows), strips_ * panel_bytes_, shape_.columns};
+  }
+
+  /// Reads one strip of `tensor` and packs it. The tensor is in this matrix's format, or is
+  /// dequantized for a matrix of F32. `scratch` is kept between calls to save allocations.
+  void pack_strip(const Tensor& tensor, int64_t group, int64_t index,
+                  std::vector<std::byte>& scratch) const;
+
+  /// The weights of a row of the first group, exactly as the file gives them.
+  void read_row(int64_t row, std::span<float> out) const;
+
+ private:
+  std::byte* panel(int64_t group, int64_t row) const {
+    const int64_t quarter = group * kStripPanels + row / kPanelRows % kStripPanels;
+    return panels_ + (quarter * strips_ + row / kStripRows) * panel_bytes_;
+  }
+
+  Format format_ = Format::F32;
+  Shape shape_;
+  int64_t strips_ = 0;
+  int64_t panel_bytes_ = 0;
+  std::byte* panels_ = nullptr;
+};
+
+}  // namespace quern::cpu

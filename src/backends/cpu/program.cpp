@@ -1,0 +1,224 @@
+#include "backends/cpu/program.h"
+
+#include <array>
+#include <cstring>
+
+#include "backends/cpu/paged_cache.h"
+#include "backends/cpu/products.h"
+#include "backends/cpu/routing.h"
+#include "backends/cpu/sampler.h"
+#include "backends/cpu/weights.h"
+#include "base/error.h"
+
+namespace quern::cpu {
+namespace {
+
+class CpuProgram final : public Program {
+ public:
+  CpuProgram(Plan plan, const Capacity& capacity, const Kernels& kernels, ThreadPool& pool,
+             const Reporter& reporter)
+      : plan_(std::move(plan)),
+        capacity_(capacity),
+        kernels_(kernels),
+        pool_(pool),
+        weights_(plan_, pool, reporter),
+        products_(kernels, pool),
+        cache_(plan_, capacity, weights_, kernels, pool),
+        assignment_(assign_buffers(plan_)) {
+    for (const Value& buffer : assignment_.buffers) {
+      buffers_.emplace_back(most_rows(buffer) * buffer.width * sizeof(float));
+    }
+    for (std::vector<Token>& tokens : sampled_) tokens.reserve(capacity.outputs);
+    for (const Operation& operation : plan_.operations) {
+      std::visit([this](const auto& op) { this->reserve(op); }, operation);
+    }
+  }
+
+  void submit(const Step& step) override {
+    check_step(plan_, capacity_, step);
+    require(submitted_ - waited_ < kStepsInFlight, "too many steps are in flight");
+    step_ = &step;
+    for (const auto& [value, bytes] : step.inputs) {
+      std::ranges::copy(bytes, rows<std::byte>(value).data);
+    }
+    sampled_by(submitted_).clear();
+    cache_.begin(step);
+    for (const Operation& operation : plan_.operations) {
+      std::visit([this](const auto& op) { run(op); }, operation);
+    }
+    for (const auto& [value, bytes] : step.outputs) {
+      std::copy_n(rows<std::byte>(value).data, bytes.size(), bytes.data());
+    }
+    ++submitted_;
+  }
+
+  std::span<const Token> wait() override {
+    require(waited_ < submitted_, "no step is in flight");
+    return sampled_by(waited_++);
+  }
+
+  void copy_page(int from, int to) override {
+    require(std::min(from, to) >= 0 && std::max(from, to) < capacity_.pages,
+            "page {} or {} is outside the cache", from, to);
+    cache_.copy_page(from, to);
+  }
+
+ private:
+  int64_t most_rows(const Value& value) const {
+    return value.rows == Value::Rows::Tokens ? capacity_.tokens : capacity_.outputs;
+  }
+
+  template <typename T = float>
+  Rows<T> rows(ValueId id) const {
+    const bool tokens = plan_[id].rows == Value::Rows::Tokens;
+    return {buffers_[assignment_.buffer_of[static_cast<size_t>(id)]].data<T>(),
+            tokens ? std::ssize(step_->tokens) : std::ssize(step_->output_rows), plan_[id].width};
+  }
+
+  std::vector<Token>& sampled_by(int64_t step) { return sampled_[step % kStepsInFlight]; }
+  std::span<const Token> last_sampled() { return sampled_by(submitted_ + kStepsInFlight - 1); }
+
+  GatedMatrices matrices(const GatedWeights& ids) const {
+    return {weights_.matrix(ids.gate), weights_.matrix(ids.up), weights_.matrix(ids.down),
+            ids.activation};
+  }
+
+  Destination destination(ValueId out, const Residual& residual,
+                          std::optional<WeightId> bias = std::nullopt) const {
+    return {rows(out), weights_.vector(bias), residual.value ? rows(*residual.value) : Rows<>(),
+            residual.scale};
+  }
+
+  void reserve(const auto&) {}
+  void reserve(const Linear& op) {
+    targets_.reserve(op.projections.size());
+    for (const Linear::Projection& projection : op.projections) {
+      products_.reserve(weights_.matrix(projection.weight), most_rows(plan_[op.in]));
+    }
+  }
+  void reserve(const Ffn& op) {
+    products_.reserve(matrices(op.weights), most_rows(plan_[op.in]), 1);
+  }
+  void reserve(const Experts& op) {
+    products_.reserve(matrices(op.weights), most_rows(plan_[op.in]), plan_[op.routing.ids].width);
+  }
+  void reserve(const Route& op) {
+    const Matrix& router = weights_.router(op.router);
+    products_.reserve(router, most_rows(plan_[op.in]));
+    router_logits_.reserve(most_rows(plan_[op.in]) * router.shape().rows * sizeof(float));
+  }
+  void reserve(const Sample& op) {
+    while (samplers_.size() < pool_.size()) samplers_.emplace_back(plan_[op.logits].width);
+  }
+
+  void run(const Embed& op) {
+    const Matrix& table = weights_.matrix(op.table);
+    const Rows<> out = rows(op.out);
+    const std::span<const Token> sampled = last_sampled();
+    for_each_row(pool_, out.count, out.width, [&](int64_t row) {
+      const Token token = resolve(step_->tokens[row], sampled);
+      if (token < 0 || token >= table.shape().rows) {
+        std::ranges::fill(out[row], 0.0F);
+        return;
+      }
+      table.read_row(token, out[row]);
+      for (float& value : out[row]) value *= op.scale;
+    });
+  }
+
+  void run(const Norm& op) {
+    const Rows<> in = rows(op.in);
+    const Rows<> out = rows(op.out);
+    for_each_row(pool_, in.count, in.width, [&](int64_t row) {
+      kernels_.rows.norm(in[row], weights_.vector(op.weight), op.epsilon, out[row].data());
+    });
+  }
+
+  void run(const Linear& op) {
+    targets_.clear();
+    for (const auto& [weight, bias, residual, out] : op.projections) {
+      targets_.push_back({&weights_.matrix(weight), destination(out, residual, bias)});
+    }
+    products_.linear(rows(op.in), targets_);
+  }
+
+  void run(const Ffn& op) {
+    products_.ffn(rows(op.in), matrices(op.weights), destination(op.out, op.residual));
+  }
+
+  void run(const Route& op) {
+    const Matrix& router = weights_.router(op.router);
+    const Rows<> in = rows(op.in);
+    const Rows<> logits = {router_logits_.data<float>(), in.count, router.shape().rows};
+    const Target target = {&router, {logits}};
+    products_.linear(in, {&target, 1});
+    for_each_row(pool_, logits.count, logits.width, [&](int64_t row) {
+      choose_experts(kernels_.rows, op, weights_.vector(op.selection_bias),
+                     {logits[row], rows<int32_t>(op.out.ids)[row], rows(op.out.weights)[row]});
+    });
+  }
+
+  void run(const Experts& op) {
+    products_.experts(rows(op.in), {rows<int32_t>(op.routing.ids), rows(op.routing.weights)},
+                      matrices(op.weights), destination(op.out, op.residual));
+  }
+
+  void run(const RopeStore& op) {
+    cache_.rope_store(op, {rows(op.queries), rows(op.keys), rows(op.values)}, rows(op.out));
+  }
+
+  void run(const Attention& op) { cache_.attention(op, rows(op.queries), rows(op.out)); }
+
+  void run(const Pointwise& op) {
+    const Rows<> left = rows(op.left);
+    const Rows<> right = op.right ? rows(*op.right) : Rows<>();
+    for_each_row(pool_, left.count, left.width, [&](int64_t row) {
+      kernels_.rows.pointwise(op, left[row], right[row], rows(op.out)[row].data());
+    });
+  }
+
+  void run(const SelectRows& op) {
+    const Rows<> out = rows(op.out);
+    for_each_row(pool_, out.count, out.width, [&](int64_t row) {
+      std::ranges::copy(rows(op.in)[step_->output_rows[row]], out[row].data());
+    });
+  }
+
+  void run(const Sample& op) {
+    std::vector<Token>& tokens = sampled_by(submitted_);
+    tokens.resize(step_->sampling.size());
+    pool_.for_each(tokens.size(), [&](int64_t row, int thread) {
+      tokens[row] =
+          samplers_[thread].sample(rows(op.logits)[row], step_->sampling[row], last_sampled());
+    });
+  }
+
+  const Plan plan_;
+  const Capacity capacity_;
+  const Kernels& kernels_;
+  ThreadPool& pool_;
+  const Weights weights_;
+  Products products_;
+  PagedCache cache_;
+  const BufferAssignment assignment_;
+  std::vector<Memory> buffers_;
+  std::vector<Target> targets_;
+  Memory router_logits_;
+  std::vector<Sampler> samplers_;  ///< by thread
+
+  const Step* step_ = nullptr;
+  int64_t submitted_ = 0;
+  int64_t waited_ = 0;
+  std::array<std::vector<Token>, kStepsInFlight> sampled_;
+};
+
+}  // namespace
+
+std::unique_ptr<Program> compile_program(const Plan& plan, const Capacity& capacity,
+                                         const Kernels& kernels, ThreadPool& pool,
+                                         const Reporter& reporter) {
+  check_capacity(plan, capacity);
+  return std::make_unique<CpuProgram>(plan, capacity, kernels, pool, reporter);
+}
+
+}  // namespace quern::cpu
