@@ -1,0 +1,5 @@
+find_package(benchmark QUIET)
+if(benchmark_FOUND)
+  add_executable(cpu_products EXCLUDE_FROM_ALL cpu_products.cpp)
+  target_link_libraries(cpu_products PRIVATE quern_cpu benchmark::benchmark)
+endif()
