@@ -1,5 +1,1 @@
-quern_room(engine USES models state text reference)
-if(TARGET quern_cpu)
-  target_link_libraries(quern_engine PUBLIC quern_cpu)
-  set_source_files_properties(devices.cpp PROPERTIES COMPILE_DEFINITIONS QUERN_CPU)
-endif()
+quern_room(engine USES models state text cpu reference)

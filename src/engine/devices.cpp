@@ -6,9 +6,7 @@
 #include <array>
 #include <cctype>
 
-#ifdef QUERN_CPU
 #include "backends/cpu/cpu.h"
-#endif
 #include "backends/reference/reference.h"
 #include "base/error.h"
 #include "base/thread_pool.h"
@@ -25,9 +23,7 @@ struct Kind {
 
 /// Best first.
 constexpr auto kKinds = std::to_array<Kind>({
-#ifdef QUERN_CPU
     {"cpu", cpu::available_tiers, cpu::make_backend},
-#endif
     {"reference", [] { return std::vector<std::string>{""}; },
      [](std::string_view, int threads) { return reference::make_backend(threads); }},
 });

@@ -1,0 +1,140 @@
+#include <gmock/gmock.h>
+
+#include "engine/devices.h"
+#include "engine/engine.h"
+#include "engine/inspect.h"
+#include "support/errors.h"
+#include "support/notes.h"
+#include "support/tiny_model.h"
+
+namespace quern {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::IsEmpty;
+
+constexpr uint64_t kPlenty = uint64_t{1} << 40;
+/// Of the tiny model in f16: two layers, two heads of 32, keys and values.
+constexpr int kCacheBytesPerToken = 2 * 2 * 32 * 2 * 2;
+
+models::Model trained_for(int context) {
+  return models::describe(TinyModel{.context = context}.file());
+}
+
+TEST(Devices, OpenByTheirOwnNamesAndNeverFallBack) {
+  const std::vector<std::string> names = device_names();
+  for (const std::string& name : names) EXPECT_EQ(open_device(name, 1)->name(), name);
+  EXPECT_EQ(open_device("auto", 1)->name(), names.front());
+  EXPECT_EQ(open_device("CPU", 1)->name(), names.front());
+  for (const char* name : {"cuda", "opencl", "metal", "cpu:z80", "cpu:", "reference:avx2", ""}) {
+    EXPECT_THAT([&] { open_device(name); }, refuses(quote(name) + " is not available"));
+  }
+  EXPECT_THAT([] { open_device("auto", -1); }, refuses("-1 threads"));
+}
+
+TEST(Sizing, SaysWhenTheContextIsNotTheModelsOwn) {
+  struct Case {
+    int trained;
+    LoadOptions options;
+    uint64_t memory;
+    int context;
+    std::string note;
+  };
+  const std::vector<Case> cases = {
+      {4096, {}, kPlenty, 4096, ""},
+      {4096, {.context = 100}, kPlenty, 100, ""},
+      {4096, {.context = 5000}, kPlenty, 5000, "beyond the 4096 that the model was trained for"},
+      {131072, {}, kPlenty, 65536, "65536 of the model's 131072 tokens; -c"},
+      {131072, {.context = 100000}, kPlenty, 100000, ""},
+      {131072, {.longest = 100000}, kPlenty, 100000, ""},
+      {131072, {.context = 500, .longest = 7}, kPlenty, 7, ""},
+      {131072, {}, 1 << 20, 2048, "to fit in memory"},
+  };
+  for (const Case& test : cases) {
+    Notes notes;
+    const Sizing sizing =
+        choose_sizes(trained_for(test.trained), test.options, 32, test.memory, notes.reporter);
+    EXPECT_EQ(sizing.context, test.context);
+    EXPECT_EQ(sizing.memory.cache, round_up(test.context, kPageTokens) * kCacheBytesPerToken);
+    if (test.note.empty()) {
+      EXPECT_THAT(notes.lines, IsEmpty());
+    } else {
+      EXPECT_THAT(notes.lines, ElementsAre(HasSubstr(test.note)));
+    }
+  }
+}
+
+TEST(Sizing, TheDefaultContextFitsAndAChosenOneIsRefusedWithTheBytes) {
+  constexpr uint64_t kMemory = 16 << 20;
+  const models::Model model = trained_for(65536);
+  const Sizing fitted = choose_sizes(model, {}, 32, kMemory);
+  EXPECT_LE(fitted.memory.total(), kMemory / 8 * 7);
+  EXPECT_GT(fitted.memory.total() + kPageTokens * kCacheBytesPerToken, kMemory / 8 * 7);
+
+  const Sizing chosen = choose_sizes(model, {.context = 65536}, 32, kMemory);
+  EXPECT_THAT([&] { check_memory(chosen, kMemory); }, refuses("32.0 MiB of cache"));
+  EXPECT_THAT([&] { check_memory(chosen, kMemory); }, refuses("16.0 MiB; lower the context"));
+  EXPECT_THAT([&] { check_memory(chosen, 1000); }, refuses("use a smaller model"));
+}
+
+TEST(Engine, RefusesOptionsThatCannotBeMet) {
+  const gguf::File file = TinyModel{.head_dim = 16}.file();
+  const std::vector<std::pair<LoadOptions, std::string>> cases = {
+      {{.context = -1}, "a context of -1 tokens"},
+      {{.context = kNoLimit}, "the limit is 16777216"},
+      {{.context = kMaxContext, .sequences = kMaxSequences}, "4.0 TiB of cache"},
+      {{.key_format = Format::Q8_0}, "multiple of 32"},
+      {{.value_format = Format::Q4_0}, "cannot be kept in q4_0"},
+      {{.sequences = 0}, "0 sequences"},
+      {{.longest = 513}, "513 tokens, but the context holds 512"},
+      {{.step_tokens = -1}, "-1 tokens"},
+  };
+  for (const auto& test : cases) {
+    EXPECT_THAT([&] { const Engine engine(file, test.first); }, refuses(test.second));
+  }
+}
+
+TEST(Sampler, TakesWhatTheFileRecommendsAndDefaultsForTheRest) {
+  gguf::Metadata metadata;
+  metadata.set("general.sampling.temp", 0.6F);
+  metadata.set("general.sampling.top_k", -1);
+  metadata.set("general.sampling.penalty_repeat", 1.05F);
+  metadata.set("general.sampling.mirostat", 2);
+  Notes notes;
+  const Sampler sampler = default_sampler(metadata, notes.reporter);
+  EXPECT_EQ(std::tuple(sampler.temperature, sampler.top_k, sampler.top_p, sampler.min_p,
+                       sampler.repeat_penalty, sampler.penalty_window),
+            std::tuple(0.6F, 0, 0.95F, 0.05F, 1.05F, 64));
+  EXPECT_THAT(notes.lines, ElementsAre(HasSubstr("general.sampling.mirostat")));
+
+  metadata.set("general.sampling.top_p", 7.0F);
+  EXPECT_THAT([&] { default_sampler(metadata); }, refuses("general.sampling keys, top-p is 7"));
+}
+
+TEST(Inspect, ReadsNoWeights) {
+  gguf::File file = TinyModel{.format = Format::Q8_0, .layers = 1, .tied = true}.file();
+  for (auto& [name, tensor] : file.tensors) tensor.source = memory_source({});
+  const Facts facts = inspect(file, {.context = 128});
+  const int matrices = 64 * (287 + 128 + 64 + 64 + 128 + 3 * 96);
+  EXPECT_EQ(facts.parameters, matrices + 3 * 64);
+  ASSERT_EQ(facts.formats.size(), 2);
+  EXPECT_EQ(facts.formats[0].bytes, matrices / 32 * 34);
+  EXPECT_EQ(facts.formats[1].tensors, 3);
+  ASSERT_TRUE(facts.model);
+  EXPECT_EQ(facts.model->memory.weights, facts.bytes);
+  EXPECT_EQ(facts.model->memory.cache, 128 * kCacheBytesPerToken / 2);
+  EXPECT_EQ(facts.model->plan.at(1), "%1 = norm(%0, blk.0.attn_norm.weight f32)");
+}
+
+TEST(Inspect, ShowsAnUnknownArchitectureButRefusesAnInconsistentFile) {
+  Notes notes;
+  EXPECT_FALSE(inspect(TinyModel{"mamba"}.file(), {}, notes.reporter).model);
+  EXPECT_THAT(notes.lines, ElementsAre(HasSubstr("\"mamba\" is not supported")));
+  gguf::File file = TinyModel{}.file();
+  file.tensors.erase("output_norm.weight");
+  EXPECT_THAT([&] { inspect(file, {}); }, refuses("output_norm.weight is missing"));
+}
+
+}  // namespace
+}  // namespace quern
