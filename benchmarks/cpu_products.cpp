@@ -47,8 +47,8 @@ int main(int argc, char** argv) {
     if (!tier.available) continue;
     for (const auto& format : quern::kFormats) {
       const std::string name = fmt::format("{}/{}", tier.name, format.name);
-      auto* test = benchmark::RegisterBenchmark(name.c_str(), quern::cpu::time_product, tier,
-                                                format.format);
+      auto* test =
+          benchmark::RegisterBenchmark(name.c_str(), quern::cpu::time_product, tier, format.format);
       for (const int tokens : {1, 2, 4, 8, 32, 512}) test->Arg(tokens);
       test->UseRealTime()->Unit(benchmark::kMillisecond);
     }

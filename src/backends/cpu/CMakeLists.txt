@@ -9,6 +9,7 @@ function(quern_cpu_tier name)
   target_compile_definitions(quern_cpu_${name} PRIVATE QUERN_TIER=${name})
   target_compile_options(quern_cpu_${name} PRIVATE $<$<CONFIG:Release>:-O3> -fno-math-errno ${ARGN})
   target_sources(quern_cpu PRIVATE $<TARGET_OBJECTS:quern_cpu_${name}>)
+  set_property(GLOBAL APPEND PROPERTY QUERN_CPU_TIERS ${name})
 endfunction()
 
 quern_cpu_tier(portable)

@@ -1,0 +1,77 @@
+#include <gtest/gtest.h>
+
+#include <chrono>
+#include <ctime>
+
+#include "base/machine.h"
+#include "base/thread_pool.h"
+#include "support/errors.h"
+#include "support/temp_dir.h"
+
+namespace quern {
+namespace {
+
+TEST(ThreadPool, RunsEveryTaskOnce) {
+  for (const int threads : {1, 2, 7}) {
+    ThreadPool pool(threads);
+    for (int tasks = 0; tasks < 300; ++tasks) {
+      std::vector<int> runs(tasks);
+      pool.for_each(tasks, [&](int64_t task, int thread) { runs[task] += thread < threads; });
+      ASSERT_THAT(runs, testing::Each(1));
+    }
+  }
+}
+
+TEST(ThreadPool, SleepsWhenIdleAndWakesAllThreads) {
+  ThreadPool pool(3);
+  std::this_thread::sleep_for(std::chrono::milliseconds(50));
+  const std::clock_t before = std::clock();
+  std::this_thread::sleep_for(std::chrono::milliseconds(200));
+  EXPECT_LT(std::clock() - before, CLOCKS_PER_SEC / 50);
+
+  // No task ends until all three have begun.
+  std::atomic<int> begun = 0;
+  std::atomic<int> threads_seen = 0;
+  pool.for_each(3, [&](int64_t, int thread) {
+    threads_seen |= 1 << thread;
+    for (++begun; begun < 3;) std::this_thread::yield();
+  });
+  EXPECT_EQ(threads_seen, 0b111);
+}
+
+TEST(ThreadPool, PassesAnErrorOnAndCarriesOn) {
+  ThreadPool pool(3);
+  const auto failing = [](int64_t task, int) { require(task != 70, "task {} failed", task); };
+  EXPECT_THAT([&] { pool.for_each(100, failing); }, refuses("task 70 failed"));
+  std::atomic<int> runs = 0;
+  pool.for_each(100, [&](int64_t, int) { ++runs; });
+  EXPECT_EQ(runs, 100);
+}
+
+TEST(ThreadPool, RefusesAbsurdCounts) {
+  EXPECT_THAT([] { ThreadPool pool(100'000); }, refuses("the limit is 1024"));
+}
+
+TEST(CpuQuota, IsTheTightestOfAGroupAndItsAncestors) {
+  const TempDir root;
+  root.write("proc/self/cgroup", "0::/pod/box\n");
+  EXPECT_EQ(cpu_quota(root.path()), std::nullopt);
+  root.write("sys/fs/cgroup/pod/box/cpu.max", "max 100000\n");
+  EXPECT_EQ(cpu_quota(root.path()), std::nullopt);
+  root.write("sys/fs/cgroup/cpu.max", "800000 100000\n");
+  root.write("sys/fs/cgroup/pod/cpu.max", "250000 100000\n");
+  EXPECT_EQ(cpu_quota(root.path()), 2.5);
+}
+
+TEST(CpuQuota, ReadsVersionOne) {
+  const TempDir root;
+  root.write("proc/self/cgroup", "5:memory:/box\n4:cpu,cpuacct:/box\n");
+  root.write("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us", "100000\n");
+  root.write("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "-1\n");
+  EXPECT_EQ(cpu_quota(root.path()), std::nullopt);
+  root.write("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "300000\n");
+  EXPECT_EQ(cpu_quota(root.path()), 3);
+}
+
+}  // namespace
+}  // namespace quern

@@ -1,0 +1,217 @@
+// Holds each tier's products to the defined arithmetic bit for bit, and so to each other.
+#include <bit>
+#include <cmath>
+#include <random>
+#include <vector>
+
+#include "backends/cpu/matrix.h"
+#include "base/half.h"
+#include "cpu/guarded.h"
+#include "cpu/tier_test.h"
+#include "quant/unpack.h"
+
+namespace quern::cpu {
+namespace {
+
+/// Blocks of bytes from `next`, redrawn until their weights are finite.
+Tensor make_tensor(Format format, Shape shape, auto next) {
+  const FormatInfo& about = info(format);
+  std::vector<std::byte> bytes(byte_size(format, shape.weights()));
+  std::vector<float> weights(about.scheme.block);
+  for (size_t first = 0; first < bytes.size(); first += about.block_bytes) {
+    do {
+      for (int i = 0; i < about.block_bytes; ++i) bytes[first + i] = static_cast<std::byte>(next());
+      dequantize(format, &bytes[first], weights);
+    } while (!std::ranges::all_of(weights, [](float weight) { return std::abs(weight) < 1e12F; }));
+  }
+  return {"weights", format, shape, memory_source(std::move(bytes))};
+}
+
+/// The definition, from the file's bytes and the floats, with none of the back end's code.
+float defined_product(Format format, const std::byte* row, std::span<const float> in) {
+  const Scheme& scheme = info(format).scheme;
+  float result = 0;
+  for (size_t first = 0; first < in.size(); first += scheme.block) {
+    Unpacked block;
+    unpack(format, row + byte_size(format, first), scheme.block, block);
+    float largest = 0;
+    for (int i = 0; i < scheme.block; ++i) largest = std::max(largest, std::abs(in[first + i]));
+    int64_t products = 0;
+    int64_t offsets = 0;
+    for (int i = 0; i < scheme.block; ++i) {
+      const int64_t x = largest == 0 ? 0 : std::lrint(in[first + i] * (127 / largest));
+      const int code = block.codes[i];
+      const int group = i / scheme.group;
+      const int value = scheme.family == Family::Table ? scheme.table[code] : code - scheme.zero;
+      products +=
+          x * value * (scheme.scale_bits ? block.group_scales[group] - scheme.scale_zero : 1);
+      if (scheme.offsets) offsets += x * (scheme.scale_bits ? block.group_offsets[group] : 1);
+    }
+    float part = block_scale(scheme, block.block_scales[0]) * static_cast<float>(products);
+    if (scheme.offsets) {
+      part = std::fma(-from_f16(block.block_offsets[0]), static_cast<float>(offsets), part);
+    }
+    result = std::fma(part, largest / 127, result);
+  }
+  return result;
+}
+
+class Packed {
+ public:
+  explicit Packed(const Tensor& tensor, bool flush_start = false)
+      : memory_(Matrix(tensor.format, tensor.shape).bytes(), flush_start),
+        matrix_(tensor.format, tensor.shape, memory_.data()) {
+    std::vector<std::byte> scratch;
+    for (int strip = 0; strip < matrix_.strips(); ++strip) {
+      matrix_.pack_strip(tensor, 0, strip, scratch);
+    }
+  }
+  const Matrix* operator->() const { return &matrix_; }
+
+ private:
+  Guarded<std::byte> memory_;
+  Matrix matrix_;
+};
+
+class Product : public TierTest {
+ protected:
+  /// Returns `[token][row]` of the first strip.
+  static std::vector<float> multiply(const Packed& matrix, std::span<const float> in,
+                                     bool flush_start) {
+    const size_t columns = matrix->shape().columns;
+    const int block = info(matrix->format()).scheme.block;
+    const size_t block_bytes = block == 1    ? sizeof(float)
+                               : block == 32 ? sizeof(Quantized<32>)
+                                             : sizeof(Quantized<256>);
+    const Guarded<std::byte> prepared(in.size() / block * block_bytes, flush_start);
+    if (block == 1) {
+      std::ranges::copy(std::as_bytes(in), prepared.data());
+    } else if (block == 32) {
+      kernels().products.quantize_32(in, reinterpret_cast<Quantized<32>*>(prepared.data()));
+    } else {
+      kernels().products.quantize_256(in, reinterpret_cast<Quantized<256>*>(prepared.data()));
+    }
+    const Guarded<const std::byte*> tokens(in.size() / columns, flush_start);
+    for (size_t i = 0; i < tokens.span().size(); ++i) {
+      tokens.span()[i] = prepared.data() + i * columns / block * block_bytes;
+    }
+    const Guarded<float> out(tokens.span().size() * kStripRows, flush_start);
+    kernels().products.multiply[static_cast<size_t>(matrix->format())](matrix->strip(0, 0),
+                                                                       tokens.span(), out.data());
+    return {out.span().begin(), out.span().end()};
+  }
+
+  /// Checks every count of tokens up to all of `in`.
+  static void expect_defined_bits(const Tensor& tensor, std::span<const float> in) {
+    SCOPED_TRACE(std::string(info(tensor.format).name));
+    const size_t columns = tensor.shape.columns;
+    std::vector<std::byte> stored(tensor.bytes());
+    tensor.read_rows(0, stored);
+    std::vector<float> expected(in.size() / columns * kStripRows);
+    for (size_t i = 0; i < expected.size(); ++i) {
+      if (i % kStripRows >= tensor.shape.rows) continue;
+      expected[i] = defined_product(tensor.format, &stored[i % kStripRows * tensor.row_bytes()],
+                                    in.subspan(i / kStripRows * columns, columns));
+    }
+    for (size_t tokens = 1; tokens <= in.size() / columns; ++tokens) {
+      const bool flush_start = tokens % 2 == 0;
+      const auto got =
+          multiply(Packed(tensor, flush_start), in.first(tokens * columns), flush_start);
+      for (size_t i = 0; i < got.size(); ++i) {
+        ASSERT_EQ(std::bit_cast<uint32_t>(got[i]), std::bit_cast<uint32_t>(expected[i]))
+            << got[i] << " for " << expected[i] << " at " << i << " of " << tokens << " tokens";
+      }
+    }
+  }
+
+  std::vector<float> normal(size_t count) {
+    std::vector<float> values(count);
+    for (float& value : values) value = std::normal_distribution<float>()(random);
+    return values;
+  }
+
+  std::mt19937 random{7};
+};
+
+TEST_P(Product, QuantizedFormatsGiveTheDefinedBits) {
+  for (const FormatInfo& format : kFormats) {
+    if (is_float(format.format)) continue;
+    const int block = format.scheme.block;
+    for (const Shape shape : {Shape{block, 17}, Shape{block == 32 ? 576 : 768, 64}}) {
+      std::vector<float> in = normal(13 * shape.columns);
+      in[shape.columns + 5] = 1e5F;
+      std::fill_n(&in[2 * shape.columns], 32, 3000.0F);
+      std::fill_n(&in[3 * shape.columns], shape.columns, 0.0F);
+      expect_defined_bits(make_tensor(format.format, shape, std::ref(random)), in);
+    }
+  }
+}
+
+TEST_P(Product, ExtremeCodesAndScalesDoNotOverflow) {
+  std::vector<float> in(3 * 256, 1.0F);
+  std::fill_n(&in[256], 256, -1.0F);
+  for (int i = 512; i < 768; i += 2) in[i] = -1;
+  for (const FormatInfo& format : kFormats) {
+    if (is_float(format.format)) continue;
+    for (const int extreme : {0x00, 0xFF, 0x7F, 0x80, 0x77}) {
+      // The odd random byte gives finite block scales, and leaves most runs wholly extreme.
+      const auto next = [&] { return random() % 24 == 0 ? random() : extreme; };
+      expect_defined_bits(make_tensor(format.format, {256, 64}, next), in);
+    }
+  }
+}
+
+TEST_P(Product, FloatFormatsMatchDoublesWithTheSameBitsForAnyTokenCount) {
+  constexpr int kColumns = 131;
+  constexpr int kTokens = 13;
+  for (const Format format : {Format::F32, Format::F16, Format::BF16}) {
+    const Tensor tensor = make_tensor(format, {kColumns, kStripRows}, std::ref(random));
+    const std::vector<float> weights = tensor.floats();
+    const std::vector<float> in = normal(kTokens * kColumns);
+    const std::vector<float> all = multiply(Packed(tensor), in, false);
+    for (size_t i = 0; i < all.size(); ++i) {
+      double sum = 0;
+      double magnitude = 0;
+      for (int column = 0; column < kColumns; ++column) {
+        const double term = double{weights[i % kStripRows * kColumns + column]} *
+                            in[i / kStripRows * kColumns + column];
+        sum += term;
+        magnitude += std::abs(term);
+      }
+      ASSERT_NEAR(all[i], sum, 1e-6 * magnitude);
+    }
+    for (int tokens = 1; tokens < kTokens; ++tokens) {
+      const auto some =
+          multiply(Packed(tensor, true), std::span(in).first(tokens * kColumns), true);
+      EXPECT_TRUE(std::ranges::equal(some, std::span(all).first(some.size()))) << tokens;
+    }
+  }
+}
+
+TEST_P(Product, ANanInTheActivationsReachesTheResult) {
+  std::vector<float> in = normal(256);
+  in[77] = NAN;
+  for (const FormatInfo& format : kFormats) {
+    const Packed matrix(make_tensor(format.format, {256, 1}, std::ref(random)));
+    EXPECT_TRUE(std::isnan(multiply(matrix, in, false)[0])) << format.name;
+  }
+}
+
+QUERN_ON_EVERY_TIER(Product);
+
+TEST(Panels, LoseNothingAndHardlyGrow) {
+  std::mt19937 random(3);
+  for (const FormatInfo& format : kFormats) {
+    const Tensor tensor = make_tensor(format.format, {512, 2 * kStripRows}, std::ref(random));
+    const Packed matrix(tensor);
+    EXPECT_LE(matrix->bytes(), 1.02 * tensor.bytes()) << format.name;
+    std::vector<float> row(512);
+    for (int i = 0; i < tensor.shape.rows; ++i) {
+      matrix->read_row(i, row);
+      ASSERT_EQ(row, tensor.floats(i, 1)) << format.name << ", row " << i;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace quern::cpu
