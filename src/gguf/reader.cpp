@@ -29,7 +29,7 @@ constexpr auto kOtherTypes = std::to_array<std::pair<uint32_t, std::string_view>
      {19, "IQ1_S"},    {21, "IQ3_S"},    {22, "IQ2_S"},   {24, "I8"},     {25, "I16"},
      {26, "I32"},      {27, "I64"},      {28, "F64"},     {29, "IQ1_M"},  {31, "Q4_0_4_4"},
      {32, "Q4_0_4_8"}, {33, "Q4_0_8_8"}, {34, "TQ1_0"},   {35, "TQ2_0"},  {40, "NVFP4"},
-     {41, "Q1_0"}});
+     {41, "Q1_0"},     {42, "Q2_0"}});
 
 /// Reads the header front to back through a buffer.
 class Cursor {

@@ -1,0 +1,1 @@
+quern_test(gguf USES gguf)
