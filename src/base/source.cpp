@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <system_error>
 
 #include "base/descriptor.h"
 #include "base/error.h"
@@ -59,6 +60,20 @@ class MemorySource final : public Source {
   std::vector<std::byte> bytes_;
 };
 
+std::string read_to_end(int fd, std::string_view name, uint64_t limit) {
+  std::string text;
+  std::array<char, 1 << 16> piece;
+  while (const ssize_t got = read(fd, piece.data(), piece.size())) {
+    if (got < 0 && errno == EINTR) continue;
+    if (got < 0) fail("cannot read {}: {}", name, std::generic_category().message(errno));
+    if (text.size() + got > limit) {
+      fail("{} is larger than the limit of {}", name, format_bytes(limit));
+    }
+    text.append(piece.data(), got);
+  }
+  return text;
+}
+
 }  // namespace
 
 std::shared_ptr<const Source> open_source(const std::filesystem::path& path) {
@@ -70,18 +85,11 @@ std::shared_ptr<const Source> memory_source(std::vector<std::byte> bytes) {
 }
 
 std::string read_file(const std::filesystem::path& path, uint64_t limit) {
-  const Descriptor file(path, O_RDONLY);
-  std::string text;
-  std::array<char, 1 << 16> piece;
-  while (const ssize_t got = read(file.get(), piece.data(), piece.size())) {
-    if (got < 0 && errno == EINTR) continue;
-    if (got < 0) file.fail_to("read");
-    if (text.size() + got > limit) {
-      fail("{} is larger than the limit of {}", quote(path.native()), format_bytes(limit));
-    }
-    text.append(piece.data(), got);
-  }
-  return text;
+  return read_to_end(Descriptor(path, O_RDONLY).get(), quote(path.native()), limit);
+}
+
+std::string read_standard_input(uint64_t limit) {
+  return read_to_end(STDIN_FILENO, "standard input", limit);
 }
 
 }  // namespace quern

@@ -26,5 +26,6 @@ std::shared_ptr<const Source> memory_source(std::vector<std::byte> bytes);
 
 /// A whole file, or pipe, of at most `limit` bytes.
 std::string read_file(const std::filesystem::path& path, uint64_t limit);
+std::string read_standard_input(uint64_t limit);
 
 }  // namespace quern
