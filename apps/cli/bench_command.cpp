@@ -1,0 +1,147 @@
+#include <nlohmann/json.hpp>
+
+#include "base/machine.h"
+#include "cli/command.h"
+#include "cli/console.h"
+#include "cli/model_argument.h"
+#include "engine/bench.h"
+#include "engine/devices.h"
+
+namespace quern::cli {
+namespace {
+
+std::string test_name(const BenchTest& test) {
+  std::string name =
+      test.prompt > 0 ? fmt::format("pp{}", test.prompt) : fmt::format("tg{}", test.generated);
+  if (test.depth > 0) name += fmt::format(" @ d{}", test.depth);
+  if (test.parallel > 1) name += fmt::format(" x{}", test.parallel);
+  return name;
+}
+
+std::string_view limit_name(const LimitShare& limit) {
+  return limit.memory_bound ? "memory" : "arithmetic";
+}
+
+struct Measurements {
+  std::string model;
+  std::string device;
+  Rates rates;
+  std::vector<BenchResult> results;
+};
+
+std::string as_table(const Measurements& measured) {
+  std::vector<Row> rows = {{"test", "device", "tokens/s", "share of the limit"}};
+  for (const BenchResult& result : measured.results) {
+    const std::optional<LimitShare> limit = share_of_limit(result, measured.rates);
+    rows.push_back(
+        {test_name(result.test), measured.device,
+         fmt::format("{:.2f} ± {:.2f}", result.mean, result.deviation),
+         limit ? fmt::format("{:.0f}% of {}", limit->share * 100, limit_name(*limit)) : "none"});
+  }
+  std::string text = format_table(rows, "<<>>", true);
+  if (measured.rates.bytes_per_second > 0) {
+    text +=
+        fmt::format("\nMeasured limits: memory {:.1f} GB/s, arithmetic {:.0f} GMAC/s\n",
+                    measured.rates.bytes_per_second / 1e9, measured.rates.macs_per_second / 1e9);
+  }
+  return text;
+}
+
+std::string as_json(const Measurements& measured) {
+  using Json = nlohmann::ordered_json;
+  Json all = Json::array();
+  for (const BenchResult& result : measured.results) {
+    Json& json = all.emplace_back();
+    json["model_filename"] = measured.model;
+    json["cpu_info"] = machine().processor;
+    json["device"] = measured.device;
+    json["n_prompt"] = result.test.prompt;
+    json["n_gen"] = result.test.generated;
+    json["n_depth"] = result.test.depth;
+    json["n_parallel"] = result.test.parallel;
+    json["avg_ts"] = result.mean;
+    json["stddev_ts"] = result.deviation;
+    json["samples_seconds"] = result.seconds;
+    if (const std::optional<LimitShare> limit = share_of_limit(result, measured.rates)) {
+      json["limit"] = limit_name(*limit);
+      json["limit_share"] = limit->share;
+      json["limit_bytes_per_second"] = measured.rates.bytes_per_second;
+      json["limit_macs_per_second"] = measured.rates.macs_per_second;
+    }
+  }
+  return all.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
+class Bench final : public Command {
+ public:
+  Options options() override {
+    Options lists = {
+        Option("-p, --n-prompt N,...", "tokens of a prompt to read, or 0 (default: 512)",
+               integers(prompts_, 0, kMaxContext)),
+        Option("-n, --n-gen N,...", "tokens to generate, or 0 (default: 128)",
+               integers(generated_, 0, kMaxContext)),
+        Option("-d, --n-depth N,...", "tokens already in the cache (default: 0)",
+               integers(depths_, 0, kMaxContext)),
+        Option("-np, -npl, --parallel N,...", "sequences at once (default: 1)",
+               integers(parallels_, 1, kMaxSequences)),
+    };
+    for (Option& list : lists) list.repeatable = true;
+    const Options own = {
+        Option("-r, --repetitions N", "(default: 3)", integer(repetitions_, 1)),
+        Option("-o, --output FORM", "md (default) or json", choice(form_, {"md", "json"})),
+    };
+    return model_.options() + lists + own;
+  }
+
+  void run() override {
+    const std::vector<BenchTest> tests = this->tests();
+    require_usage(!tests.empty(), "with -p 0 and -n 0 there is nothing to time");
+    Measurements measured = measure(tests);
+    // Only now that the model has gone, so that this does not add to the peak of memory.
+    measured.rates = open_device(measured.device, model_.load.threads)->measure_rates();
+    print(form_ == "json" ? as_json(measured) : as_table(measured));
+  }
+
+ private:
+  std::vector<BenchTest> tests() const {
+    const auto given_or = [](const std::vector<int>& list, int usual) {
+      return list.empty() ? std::vector{usual} : list;
+    };
+    std::vector<BenchTest> tests;
+    for (const int parallel : given_or(parallels_, 1)) {
+      for (const int depth : given_or(depths_, 0)) {
+        for (const int prompt : given_or(prompts_, 512)) {
+          if (prompt > 0) tests.push_back({prompt, 0, depth, parallel});
+        }
+        for (const int generated : given_or(generated_, 128)) {
+          if (generated > 0) tests.push_back({0, generated, depth, parallel});
+        }
+      }
+    }
+    return tests;
+  }
+
+  Measurements measure(const std::vector<BenchTest>& tests) const {
+    const ModelFile file = model_.open();
+    const std::unique_ptr<Engine> engine = file.load(bench_options(model_.load, tests));
+    Measurements measured{.model = file.path, .device = engine->backend().name()};
+    for (const BenchTest& test : tests) {
+      measured.results.push_back(run_bench(*engine, test, repetitions_, console_reporter()));
+    }
+    return measured;
+  }
+
+  ModelArgument model_;
+  std::vector<int> prompts_;
+  std::vector<int> generated_;
+  std::vector<int> depths_;
+  std::vector<int> parallels_;
+  int repetitions_ = 3;
+  std::string form_ = "md";
+};
+
+}  // namespace
+
+std::unique_ptr<Command> bench_command() { return std::make_unique<Bench>(); }
+
+}  // namespace quern::cli
