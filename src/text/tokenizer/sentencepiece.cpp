@@ -55,6 +55,7 @@ class SentencePiece : public Encoder {
   SentencePiece(const gguf::Metadata& metadata, const TokenTable& tokens, const Reporter& reporter)
       : tokens_(tokens),
         prefix_(read_prefix(metadata)),
+        split_at_spaces_(metadata.find<bool>("tokenizer.quern.split_at_spaces").value_or(false)),
         ranks_(read_ranks(metadata, tokens.size())) {
     require(!metadata.find<bool>("tokenizer.ggml.remove_extra_whitespaces").value_or(false),
             "tokenizer.ggml.remove_extra_whitespaces is not supported");
@@ -78,8 +79,7 @@ class SentencePiece : public Encoder {
     Merger merger;
     std::vector<Symbol> symbols;
     for (std::string_view rest = spelled; !rest.empty();) {
-      const std::string_view word =
-          rest.substr(0, tokens_span_words_ ? rest.size() : word_size(rest));
+      const std::string_view word = rest.substr(0, next_word_size(rest));
       rest.remove_prefix(word.size());
       cut_into_characters(word, symbols);
       merger.merge(symbols, [&](const Symbol& left, const Symbol& right) {
@@ -126,6 +126,11 @@ class SentencePiece : public Encoder {
     }
   }
 
+  size_t next_word_size(std::string_view spelled) const {
+    if (split_at_spaces_) return std::min(spelled.find(kSpaceMark, 1), spelled.size());
+    return tokens_span_words_ ? spelled.size() : word_size(spelled);
+  }
+
   Token text_token(std::string_view spelling) const {
     const Token token = tokens_.find(spelling);
     return tokens_.is_text(token) ? token : kNoToken;
@@ -159,6 +164,7 @@ class SentencePiece : public Encoder {
 
   const TokenTable& tokens_;
   Prefix prefix_;
+  bool split_at_spaces_;
   std::vector<uint32_t> ranks_;
   // A checkpoint's own merges. Scores cannot tell apart two ways to one token.
   std::optional<MergeTable> merges_;
