@@ -1,0 +1,1 @@
+quern_test(tokenizer USES text hub)
