@@ -1,8 +1,7 @@
 #pragma once
 
-#include <algorithm>
+#include <array>
 #include <cstdint>
-#include <functional>
 #include <span>
 #include <string>
 #include <vector>
@@ -33,6 +32,10 @@ class MergeTable {
     Token right = kNoToken;
     Merge merge;
   };
+  /// `previous` is the token that the merge before made, and `joined` is scratch space.
+  static Slot parse(std::string_view merge, uint32_t rank, const TokenTable& tokens, Token previous,
+                    std::string& joined);
+  size_t home_of(Token left, Token right) const;
   size_t slot_of(Token left, Token right) const;
 
   std::vector<Slot> slots_;
@@ -45,7 +48,41 @@ struct Symbol {
   uint32_t end;
 };
 
-/// Byte-pair encoding of one word after another, in n log n time.
+/// Possible merges, the lowest rank first and of those the leftmost. Those of one rank mostly come
+/// from left to right, so they wait in sorted chains, and only each chain's head is in the heap. A
+/// long run of one character then takes linear time.
+class MergeQueue {
+ public:
+  struct Candidate {
+    Merge merge;
+    int left;      // The left symbol's index.
+    uint32_t end;  // Where the right one ends.
+  };
+
+  bool empty() const { return heads_.empty(); }
+  void push(const Candidate& candidate);
+  Candidate pop();
+
+ private:
+  static constexpr int kNone = -1;
+  static constexpr int kPopped = -2;
+  struct Node {
+    Candidate candidate;
+    int next = kNone;
+  };
+  struct Head {
+    uint64_t order;
+    int node;
+  };
+  uint64_t order_of(int node) const;
+  void add_head(int node);
+
+  std::vector<Node> nodes_;
+  std::vector<Head> heads_;
+  std::array<int, 256> tails_{};  // By rank, the node pushed last. Only a hint: it may be stale.
+};
+
+/// Byte-pair encoding of one word after another, in n log n time at worst.
 class Merger {
  public:
   /// Merges neighbours, the lowest rank first and of those the leftmost, until `find(left, right)`
@@ -61,20 +98,15 @@ class Merger {
       if (left < 0 || links_[left].next == count) return;
       const Symbol& right = symbols[links_[left].next];
       const Merge found = find(symbols[left], right);
-      if (found.token == kNoToken) return;
-      heap_.push_back({uint64_t{found.rank} << 32 | left, found.token, right.end});
-      std::ranges::push_heap(heap_, std::greater(), &Candidate::order);
+      if (found.token != kNoToken) queue_.push({found, left, right.end});
     };
     for (int left = 0; left < count; ++left) consider(left);
 
-    while (!heap_.empty()) {
-      std::ranges::pop_heap(heap_, std::greater(), &Candidate::order);
-      const Candidate best = heap_.back();
-      heap_.pop_back();
-      const auto left = static_cast<int>(best.order & UINT32_MAX);
+    while (!queue_.empty()) {
+      const auto [best, left, end] = queue_.pop();
       const int right = links_[left].next;
-      if (right == count || symbols[right].end != best.end) continue;  // One has merged since.
-      symbols[left] = {best.token, symbols[left].begin, best.end};
+      if (right == count || symbols[right].end != end) continue;  // One has merged since.
+      symbols[left] = {best.token, symbols[left].begin, end};
       const int after = links_[right].next;
       links_[left].next = after;
       if (after != count) links_[after].previous = left;
@@ -84,8 +116,7 @@ class Merger {
     }
 
     size_t kept = 0;
-    for (int index = 0; index != count; index = links_[index].next)
-      symbols[kept++] = symbols[index];
+    for (int at = 0; at != count; at = links_[at].next) symbols[kept++] = symbols[at];
     symbols.resize(kept);
   }
 
@@ -94,13 +125,8 @@ class Merger {
     int previous;
     int next;
   };
-  struct Candidate {
-    uint64_t order;  // The rank, then the left symbol's index.
-    Token token;
-    uint32_t end;
-  };
   std::vector<Link> links_;
-  std::vector<Candidate> heap_;
+  MergeQueue queue_;
 };
 
 }  // namespace quern::text

@@ -44,20 +44,28 @@ TokenTable::TokenTable(const gguf::Metadata& metadata, const Reporter& reporter)
     reporter.note("the file has no tokenizer.ggml.token_type: telling tokens by their spelling");
     std::ranges::transform(spellings, std::back_inserter(types_), guess_type);
   }
-  slots_.resize(std::bit_ceil(spellings.size() * 3 / 2 + 1));
   for (Token token = 0; token < size(); ++token) {
     const std::string& spelling = spellings[token];
     require(spelling.size() <= kMaxTokenBytes, "token {} has {} bytes; the limit is {}", token,
             spelling.size(), kMaxTokenBytes);
     spellings_.push_back(spelling);
     if (is_text(token) && is_marker(spelling)) make_control(token);
-    if (spelling.empty()) continue;
-    const uint32_t hash = hash_of(spelling);
-    Slot& slot = slots_[slot_of(spelling, hash)];
+  }
+  build_index();
+}
+
+void TokenTable::build_index() {
+  slots_.resize(std::bit_ceil(types_.size() * 3 / 2 + 1));
+  std::vector<uint32_t> hashes(size());
+  for (Token token = 0; token < size(); ++token) hashes[token] = hash_of(spelling(token));
+  for (Token token = 0; token < size(); ++token) {
+    __builtin_prefetch(&slots_[hashes[std::min(token + 16, size() - 1)] & (slots_.size() - 1)]);
+    if (spelling(token).empty()) continue;
+    Slot& slot = slots_[slot_of(spelling(token), hashes[token])];
     if (slot.token == kNoToken) {
-      slot = {hash, token};
+      slot = {hashes[token], token};
     } else if (type(token) != TokenType::kUnused) {
-      fail("tokens {} and {} are both spelled {}", slot.token, token, quote(spelling));
+      fail("tokens {} and {} are both spelled {}", slot.token, token, quote(spelling(token)));
     }
   }
 }

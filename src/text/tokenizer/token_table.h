@@ -66,6 +66,7 @@ class TokenTable {
     uint32_t hash = 0;
     Token token = kNoToken;
   };
+  void build_index();
   size_t slot_of(std::string_view spelling, uint32_t hash) const;
   Token checked(int64_t id, std::string_view key) const;
 
