@@ -30,7 +30,7 @@ ROOMS = {
     "text": ["gguf"],
     "state": ["plan"],
     "engine": ["models", "backends/reference", "backends/cpu", "text", "state"],
-    "hub": ["gguf", "models"],
+    "hub": ["models", "text"],
     "cli": ["engine", "hub", "conformance"],
 }
 

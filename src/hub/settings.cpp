@@ -17,10 +17,10 @@ using nlohmann::json;
 // A parsed value takes up to 50 times the bytes of its text.
 constexpr int64_t kMaxValues = 1 << 20;
 
-json parse(std::string_view text, std::string_view name) {
+json parse(std::string_view text, std::string_view name, int scale) {
   const auto opens_value = [](char c) { return c == ',' || c == '[' || c == '{'; };
-  require(std::ranges::count_if(text, opens_value) <= kMaxValues,
-          "{} has more than the limit of {} values", name, kMaxValues);
+  require(std::ranges::count_if(text, opens_value) <= kMaxValues * scale,
+          "{} has more than the limit of {} values", name, kMaxValues * scale);
   try {
     return json::parse(text);
   } catch (const json::exception& error) {
@@ -31,13 +31,13 @@ json parse(std::string_view text, std::string_view name) {
 
 }  // namespace
 
-Settings::Settings(std::string_view text, std::string name)
-    : object_(std::make_shared<json>(parse(text, name))), name_(std::move(name)) {
+Settings::Settings(std::string_view text, std::string name, int scale)
+    : object_(std::make_shared<json>(parse(text, name, scale))), name_(std::move(name)) {
   require(object_->is_object(), "{} is not a JSON object", name_);
 }
 
-Settings Settings::load(const std::filesystem::path& path) {
-  return {read_file(path, kMaxBytes), path.filename()};
+Settings Settings::load(const std::filesystem::path& path, int scale) {
+  return {read_file(path, kMaxBytes * scale), path.filename(), scale};
 }
 
 std::vector<std::string> Settings::keys() const {
@@ -90,6 +90,9 @@ template std::optional<std::string> Settings::find(std::string_view) const;
 template std::optional<Settings> Settings::find(std::string_view) const;
 template std::optional<std::vector<int64_t>> Settings::find(std::string_view) const;
 template std::optional<std::vector<std::string>> Settings::find(std::string_view) const;
+template std::optional<std::vector<Settings>> Settings::find(std::string_view) const;
+template std::optional<std::vector<std::vector<std::string>>> Settings::find(
+    std::string_view) const;
 
 uint32_t Settings::count(std::string_view key, std::optional<int64_t> otherwise,
                          int64_t limit) const {

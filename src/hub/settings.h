@@ -9,6 +9,8 @@
 #include <string_view>
 #include <vector>
 
+#include "base/error.h"
+
 namespace quern::hub {
 
 /// A JSON object from a checkpoint, read by key. Errors name the file and the key.
@@ -16,8 +18,9 @@ class Settings {
  public:
   static constexpr uint64_t kMaxBytes = 16 << 20;
 
-  Settings(std::string_view text, std::string name);
-  static Settings load(const std::filesystem::path& path);
+  /// `scale` multiplies the limits on size, for a file that holds a whole vocabulary.
+  Settings(std::string_view text, std::string name, int scale = 1);
+  static Settings load(const std::filesystem::path& path, int scale = 1);
 
   std::vector<std::string> keys() const;
   /// True also if the value is null.
@@ -26,7 +29,7 @@ class Settings {
   bool has(std::string_view key) const;
 
   /// The value, unless it is missing or null. T is bool, int64_t, double, std::string, Settings, or
-  /// a vector of int64_t or std::string.
+  /// a vector of int64_t, std::string, Settings or vectors of std::string.
   template <typename T>
   std::optional<T> find(std::string_view key) const;
 
@@ -35,6 +38,16 @@ class Settings {
     std::optional<T> value = find<T>(key);
     if (!value) refuse(key, "is missing");
     return *std::move(value);
+  }
+
+  /// Whether the value is a T, for keys that files write in more than one way.
+  template <typename T>
+  bool holds(std::string_view key) const {
+    try {
+      return find<T>(key).has_value();
+    } catch (const Error&) {
+      return false;
+    }
   }
 
   /// A whole number from 1 to `limit`.

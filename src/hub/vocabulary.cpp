@@ -138,7 +138,7 @@ class Converter {
   Converter(gguf::Metadata& metadata, const fs::path& folder, int size, const Reporter& reporter)
       : metadata_(metadata),
         reporter_(reporter),
-        tokenizer_(Settings::load(folder / "tokenizer.json", Settings::kVocabularyLimits)),
+        tokenizer_(Settings::load(folder / "tokenizer.json", /*scale=*/4)),
         tokenizer_config_(load_if_there(folder / "tokenizer_config.json")),
         special_tokens_(load_if_there(folder / "special_tokens_map.json")),
         model_config_(load_if_there(folder / "config.json")),
@@ -156,6 +156,7 @@ class Converter {
       metadata_.set("tokenizer.quern.merges", std::move(merges));
       const auto unknown = tokens_.find(model.find<std::string>("unk_token").value_or("<unk>"));
       if (unknown) tokens_.type(*unknown) = TokenType::kUnknown;
+      note_normalized_tokens();
     } else {
       metadata_.set("tokenizer.ggml.merges", std::move(merges));
     }
@@ -169,10 +170,25 @@ class Converter {
   const Settings& tokenizer_config() const { return tokenizer_config_; }
 
  private:
-  void read_added_tokens() {
-    if (const auto added = tokenizer_.find<std::vector<Settings>>("added_tokens")) {
-      for (const Settings& token : *added) tokens_.add_added(token.get<int64_t>("id"), token);
+  std::vector<Settings> added_tokens() const {
+    return tokenizer_.find<std::vector<Settings>>("added_tokens").value_or(std::vector<Settings>());
+  }
+
+  /// Behind a normalizer that prepends a space, `tokenizers` finds a normalized token only after a
+  /// space. Old files have that by mistake: their models were not trained so.
+  void note_normalized_tokens() const {
+    if (!tokenizer_.has("normalizer") || !metadata_.get<bool>("tokenizer.ggml.add_space_prefix"))
+      return;
+    for (const Settings& token : added_tokens()) {
+      if (token.find<bool>("normalized") != true) continue;
+      return reporter_.note(
+          fmt::format("added tokens such as {} are found without a space before them too",
+                      quote(token.get<std::string>("content"))));
     }
+  }
+
+  void read_added_tokens() {
+    for (const Settings& token : added_tokens()) tokens_.add_added(token.get<int64_t>("id"), token);
     if (const auto added = tokenizer_config_.find<Settings>("added_tokens_decoder")) {
       for (const std::string& key : added->keys()) {
         int64_t id = 0;
@@ -289,7 +305,8 @@ std::map<std::string, std::string> read_templates(const fs::path& folder, const 
     templates["default"] = read_template(folder / "chat_template.jinja");
   }
   std::error_code absent;
-  for (const fs::path path : fs::directory_iterator(folder / "additional_chat_templates", absent)) {
+  for (const auto& entry : fs::directory_iterator(folder / "additional_chat_templates", absent)) {
+    const fs::path& path = entry.path();
     if (path.extension() == ".jinja") templates[path.stem()] = read_template(path);
   }
   if (!templates.empty()) return templates;

@@ -132,7 +132,8 @@ void add_metaspace(gguf::Metadata& metadata, const Settings& step) {
                                  : step.find<std::string>("prepend_scheme").value_or("always");
   metadata.set("tokenizer.ggml.add_space_prefix", scheme != "never");
   if (scheme != "never") metadata.set("tokenizer.quern.prepend_scheme", scheme);
-  if (step.find<bool>("split").value_or(true)) metadata.set("tokenizer.quern.split_at_spaces", true);
+  if (step.find<bool>("split").value_or(true))
+    metadata.set("tokenizer.quern.split_at_spaces", true);
 }
 
 void add_sentencepiece(gguf::Metadata& metadata, const Steps& normalizers, const Steps& steps) {

@@ -55,7 +55,9 @@ void run_script(const std::string& script) {
       case 'n': vocabulary.add(rest); break;
       case 'b': vocabulary.add(rest, TokenType::kByte); break;
       case 'x': vocabulary.types[id & 255] = id >> 8; break;
-      case 'm': vocabulary.merge(rest.substr(0, rest.size() / 2), rest.substr(rest.size() / 2)); break;
+      case 'm':
+        vocabulary.merge(rest.substr(0, rest.size() / 2), rest.substr(rest.size() / 2));
+        break;
       case 'M': vocabulary.merges.push_back(rest); break;
       case 'e': vocabulary.set("eos_token_id", id); break;
       case 'l': vocabulary.keys.set("tokenizer.quern.lstrip_token_ids", std::vector{id}); break;

@@ -148,7 +148,8 @@ TEST(ControlTokens, NeedEveryByteFromTheTemplate) {
     const Tokenizer tokenizer = vocabulary.build();
     for (size_t at = 1; at < spelling.size(); ++at) {
       const auto encode = [&](bool first, bool second) {
-        return tokenizer.encode({{spelling.substr(0, at), first}, {}, {spelling.substr(at), second}});
+        return tokenizer.encode(
+            {{spelling.substr(0, at), first}, {}, {spelling.substr(at), second}});
       };
       EXPECT_THAT(encode(true, true), ElementsAre(end));
       for (const auto& tokens : {encode(false, false), encode(true, false), encode(false, true)}) {
@@ -160,8 +161,8 @@ TEST(ControlTokens, NeedEveryByteFromTheTemplate) {
 }
 
 TEST(ControlTokens, AreNotReachedByMergesWholeWordsOrNormalization) {
-  for (auto vocabulary : {TestVocabulary::byte_level("llama-bpe"), TestVocabulary::byte_level("qwen2"),
-                          TestVocabulary::sentencepiece()}) {
+  for (auto vocabulary : {TestVocabulary::byte_level("llama-bpe"),
+                          TestVocabulary::byte_level("qwen2"), TestVocabulary::sentencepiece()}) {
     const Token control = vocabulary.add("OK", kControl);
     vocabulary.merge("O", "K");
     const Tokenizer tokenizer = vocabulary.build();

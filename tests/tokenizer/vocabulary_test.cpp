@@ -66,7 +66,9 @@ TEST_F(Vocabulary, LeavesOutOnlyAddedTokensThatTheModelLacks) {
 }
 
 TEST_F(Vocabulary, GathersSpecialTokensFromEveryFile) {
-  folder.write("tokenizer_config.json", "\xEF\xBB\xBF" R"({"add_bos_token": true, "eos_token": null,
+  folder.write("tokenizer_config.json",
+               "\xEF\xBB\xBF"
+               R"({"add_bos_token": true, "eos_token": null,
     "bos_token": {"content": "<s>"},
     "added_tokens_decoder": {"260": {"content": "[X]", "lstrip": true, "rstrip": true}}})");
   folder.write("special_tokens_map.json",

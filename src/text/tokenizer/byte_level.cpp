@@ -91,6 +91,7 @@ class ByteLevel : public Encoder {
     splitter_.split(nfc_ ? normal : text, [&](std::string_view word) {
       if (const Token whole = whole_word(word); whole != kNoToken) return out.push_back(whole);
       symbols.clear();
+      symbols.reserve(word.size());
       for (uint32_t index = 0; index < word.size(); ++index) {
         const Token token = byte_tokens_[static_cast<uint8_t>(word[index])];
         if (token != kNoToken) symbols.push_back({token, index, index + 1});

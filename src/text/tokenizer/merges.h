@@ -60,6 +60,7 @@ class MergeQueue {
   };
 
   bool empty() const { return heads_.empty(); }
+  void reserve(size_t candidates) { nodes_.reserve(candidates); }
   void push(const Candidate& candidate);
   Candidate pop();
 
@@ -91,6 +92,7 @@ class Merger {
   void merge(std::vector<Symbol>& symbols, const Find& find) {
     const int count = static_cast<int>(symbols.size());
     if (count < 2) return;
+    queue_.reserve(size_t{3} * count);
     links_.resize(count);
     for (int index = 0; index < count; ++index) links_[index] = {index - 1, index + 1};
 

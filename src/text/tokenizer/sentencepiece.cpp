@@ -138,6 +138,7 @@ class SentencePiece : public Encoder {
 
   void cut_into_characters(std::string_view word, std::vector<Symbol>& symbols) const {
     symbols.clear();
+    symbols.reserve(word.size());
     for (uint32_t begin = 0, end = 0; begin < word.size(); begin = end) {
       end = begin + character_size(word[begin]);
       symbols.push_back({text_token(word.substr(begin, end - begin)), begin, end});
