@@ -1,0 +1,1 @@
+quern_room(conformance USES plan reference)

@@ -1,0 +1,1 @@
+quern_test(conformance USES conformance cpu)

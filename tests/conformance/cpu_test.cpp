@@ -1,0 +1,62 @@
+#include "backends/cpu/cpu.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <set>
+
+#include "conformance/conformance.h"
+
+namespace quern::conformance {
+namespace {
+
+/// "linear" for "linear/q4_k/rows".
+std::string area_of(const Case& test) { return test.name.substr(0, test.name.find('/')); }
+
+std::set<std::string> areas() {
+  std::set<std::string> names;
+  for (const Case& test : cases()) names.insert(area_of(test));
+  return names;
+}
+
+/// The host's tiers, and those that should be reported as skipped where it lacks them.
+std::set<std::string> tiers() {
+  std::set<std::string> names = {"avx512", "avx2", "portable"};
+  for (const std::string& tier : cpu::available_tiers()) names.insert(tier);
+  return names;
+}
+
+/// The cases that are too large to run unasked form an area of their own.
+constexpr const char* kLarge = "over_4_gib";
+
+class Tier : public testing::TestWithParam<std::tuple<std::string, std::string>> {};
+
+TEST_P(Tier, Conforms) {
+  const auto& [tier, area] = GetParam();
+  if (std::ranges::count(cpu::available_tiers(), tier) == 0) {
+    GTEST_SKIP() << "this processor lacks " << tier;
+  }
+  if (area == kLarge && std::getenv("QUERN_TEST_LARGE") == nullptr) {
+    GTEST_SKIP() << "needs 5 GiB of memory; set QUERN_TEST_LARGE=1 to run it";
+  }
+  const auto backend = cpu::make_backend(tier, 2);
+  int ran = 0;
+  for (const Case& test : cases({.largest = Size::Large})) {
+    if ((test.size == Size::Large ? kLarge : area_of(test)) != area) continue;
+    ++ran;
+    if (const auto fault = find_fault(test, *backend)) ADD_FAILURE() << test.name << ": " << *fault;
+  }
+  EXPECT_GT(ran, 0);
+}
+
+std::string name_of(const testing::TestParamInfo<Tier::ParamType>& test) {
+  return std::get<0>(test.param) + "_" + std::get<1>(test.param);
+}
+
+const auto kTiers = testing::ValuesIn(tiers());
+INSTANTIATE_TEST_SUITE_P(Cpu, Tier, testing::Combine(kTiers, testing::ValuesIn(areas())), name_of);
+INSTANTIATE_TEST_SUITE_P(Large, Tier, testing::Combine(kTiers, testing::Values(kLarge)), name_of);
+
+}  // namespace
+}  // namespace quern::conformance

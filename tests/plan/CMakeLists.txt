@@ -1,0 +1,1 @@
+quern_test(plan USES plan)

@@ -1,0 +1,1 @@
+quern_test(reference USES reference conformance)
