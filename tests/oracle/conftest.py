@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 BUILD = Path(__file__).resolve().parents[2] / "build"
+BINARY = Path(os.environ.get("QUERN_BINARY", BUILD / "release/bin/quern"))
 
 
 @pytest.fixture(scope="session")
@@ -15,12 +16,11 @@ def quern():
 
     `env` adds to the environment. Output is text, with line ends as they were written.
     """
-    binary = Path(os.environ.get("QUERN_BINARY", BUILD / "release/bin/quern"))
-    assert binary.is_file(), f"{binary} is missing: run ./dev build"
+    assert BINARY.is_file(), f"{BINARY} is missing: run ./dev build"
 
     def run(*args, input=None, check=True, env=None):
         done = subprocess.run(
-            [binary, *map(str, args)],
+            [BINARY, *map(str, args)],
             input=input.encode() if isinstance(input, str) else input or b"",
             capture_output=True,
             env=os.environ | {"XDG_CACHE_HOME": BUILD / "oracle-cache"} | (env or {}),
