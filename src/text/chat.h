@@ -14,7 +14,7 @@ namespace quern::text {
 
 /// The most that a template's source, and a request's body, may hold.
 constexpr size_t kMaxTemplateBytes = 1 << 20;
-constexpr size_t kMaxRequestBytes = 64 << 20;
+constexpr size_t kMaxRequestBytes = 32 << 20;
 
 struct ChatMessage {
   std::string role;

@@ -1,0 +1,1 @@
+quern_test(jinja USES text)
