@@ -28,7 +28,7 @@ std::filesystem::path pull(std::string_view name, const Options& options = {});
 struct CachedModel {
   std::string name;  ///< as `resolve` and `remove` take it
   uint64_t bytes = 0;
-  /// The GGUF file, unless the download or conversion was interrupted.
+  /// The GGUF file or the checkpoint's folder, unless the download or conversion was interrupted.
   std::optional<std::filesystem::path> path;
 };
 

@@ -1,0 +1,73 @@
+#include "hub/environment.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "base/error.h"
+#include "base/source.h"
+#include "hub/names.h"
+
+namespace quern::hub {
+namespace {
+
+namespace fs = std::filesystem;
+
+// The first of the variables that is set and not empty.
+std::string variable(std::initializer_list<const char*> names, const std::string& fallback = "") {
+  for (const char* name : names) {
+    if (const char* value = std::getenv(name); value != nullptr && *value != '\0') return value;
+  }
+  return fallback;
+}
+
+// Files of settings, unlike shells, leave a leading "~" as it is.
+fs::path path_variable(const char* name, const fs::path& fallback) {
+  const std::string path = variable({name}, fallback);
+  return path.starts_with("~/") ? variable({"HOME"}) + path.substr(1) : path;
+}
+
+fs::path cache_home() {
+  require(!variable({"XDG_CACHE_HOME", "HOME"}).empty(),
+          "there is no folder for the cache; set XDG_CACHE_HOME or HOME");
+  return fs::absolute(path_variable("XDG_CACHE_HOME", "~/.cache"));
+}
+
+std::string read_token() {
+  std::string token = variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"});
+  const fs::path file = path_variable(
+      "HF_TOKEN_PATH", path_variable("HF_HOME", cache_home() / "huggingface") / "token");
+  if (std::error_code ignored; token.empty() && fs::exists(file, ignored)) {
+    token = read_file(file, 1 << 16);
+  }
+  if (token.starts_with("\xEF\xBB\xBF")) token.erase(0, 3);
+  token.erase(token.find_last_not_of(" \t\r\n") + 1);
+  token.erase(0, token.find_first_not_of(" \t\r\n"));
+  require(std::ranges::all_of(token, [](char letter) { return letter > ' ' && letter <= '~'; }),
+          "the hub's token is not one word of ASCII; check HF_TOKEN and the token file");
+  return token;
+}
+
+}  // namespace
+
+fs::path cache_folder() { return cache_home() / "quern"; }
+
+Access read_access() {
+  Access access = {.endpoint = variable({"HF_ENDPOINT"}, "https://huggingface.co"),
+                   .token = read_token(),
+                   .ca_file = variable({"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"}),
+                   .ca_folder = variable({"SSL_CERT_DIR"})};
+  access.endpoint.erase(access.endpoint.find_last_not_of('/') + 1);
+  const std::string lower = lower_case(access.endpoint);
+  require(lower.starts_with("https://") || lower.starts_with("http://"),
+          "HF_ENDPOINT must start with https:// or http://");
+  if (const std::string timeout = variable({"HF_HUB_DOWNLOAD_TIMEOUT"}); !timeout.empty()) {
+    access.timeout_seconds = std::strtol(timeout.c_str(), nullptr, 10);
+    require(access.timeout_seconds > 0 && access.timeout_seconds <= 86400,
+            "HF_HUB_DOWNLOAD_TIMEOUT must be from 1 to 86400 seconds");
+  }
+  const std::string offline = lower_case(variable({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}));
+  access.offline = offline == "1" || offline == "on" || offline == "yes" || offline == "true";
+  return access;
+}
+
+}  // namespace quern::hub
