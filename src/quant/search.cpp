@@ -1,10 +1,12 @@
-// Minimizes a weighted sum of squared errors, in three steps:
+// Minimizes the sum of squared errors, in three steps:
 //
 //   1. For each group, try grids that span a little more or less than its weights. Round to each,
 //      refit its scale and offset to those codes by least squares, and keep the best.
 //   2. Round the scales and offsets to what the format stores. Where they are small integers, try
 //      their neighbours too, and refit the block's scale to the integers that won.
 //   3. Round the weights to the grid that is stored.
+//
+// All weights count alike: favouring the large ones, as is common, did not measure better.
 //
 // Four groups are searched side by side, one in each lane of a vector. No sum crosses lanes, so the
 // result does not depend on the instruction set.
@@ -65,9 +67,9 @@ struct Fit {
   }
 };
 
-/// Sums over a group, each term times its weight's importance. A miss is weight − rounded weight.
+/// Sums over a group. A miss is weight − rounded weight.
 struct Sums {
-  Lanes one{}, value{}, value_value{}, miss{}, miss_value{}, miss_miss{};
+  Lanes value{}, value_value{}, miss{}, miss_value{}, miss_miss{};
 };
 
 /// Four groups of weights.
@@ -78,27 +80,24 @@ class Quad {
     values_ = range_of(scheme.code_bits, scheme.zero);
     // Kernels that move a code's sign to the activation cannot negate -128.
     values_.low = std::max(values_.low, -127.0F);
-    Lanes squares{};
     lowest_ = all(INFINITY);
     highest_ = -lowest_;
     for (int i = 0; i < size_; ++i) {
       for (int lane = 0; lane < kLanes; ++lane) weights_[i][lane] = weights[lane * size_ + i];
       lowest_ = min(weights_[i], lowest_);
       highest_ = max(weights_[i], highest_);
-      squares += weights_[i] * weights_[i];
     }
-    // A model suffers more from an error in a large weight than from the same error in a small one.
-    const Lanes mean_square = squares / static_cast<float>(size_);
-    for (int i = 0; i < size_; ++i)
-      importance_[i] = mean_square + 0.25F * weights_[i] * weights_[i];
   }
 
   /// Step 1 without offsets. The scale's sign puts the largest weight on the range's longer side.
-  Grid best_centred(int candidates, float stride) const {
+  Grid best_centred() const {
+    // Eight bits are so fine that a longer search would cost much time and gain nothing.
+    const int candidates = values_.high > 100 ? 4 : 16;
     const Lanes extreme = highest_ > -lowest_ ? highest_ : lowest_;
     Fit best;
     for (int i = 0; i < candidates; ++i) {
-      const float reach = values_.low - 1 + stride * static_cast<float>(i);
+      // A quarter of the grids clip the largest weight, and the rest have room to spare.
+      const float reach = values_.low + (4.0F * i - candidates) / 16;
       const Grid grid{.scale = extreme / reach};
       best.keep_better(refit_scale(grid, sums(grid)));
     }
@@ -108,15 +107,13 @@ class Quad {
   /// Step 1 with offsets, which only blocks of one group can store with either sign.
   Grid best_shifted(bool signed_offsets) const {
     const Lanes lowest = signed_offsets ? lowest_ : min(lowest_, Lanes{});
-    Fit best;
-    const auto attempt = [&](const Grid& grid) {
-      const Fit fit = refit_both(grid, sums(grid));
-      best.keep_better({fit.grid, signed_offsets         ? fit.error
-                                  : fit.grid.offset >= 0 ? fit.error
-                                                         : all(INFINITY)});
-    };
     const Grid plain{(highest_ - lowest) / values_.high, -lowest};
-    best = {plain, sums(plain).miss_miss};
+    Fit best{plain, sums(plain).miss_miss};
+    const auto attempt = [&](const Grid& grid) {
+      Fit fit = refit_both(grid, sums(grid));
+      if (!signed_offsets) fit.error = fit.grid.offset >= 0 ? fit.error : all(INFINITY);
+      best.keep_better(fit);
+    };
     // How far, in steps of the grid, the lowest and the highest weight lie beyond its ends.
     for (const float below : {-0.4F, -0.1F, 0.2F, 0.5F}) {
       for (const float above : {-0.4F, -0.1F, 0.2F, 0.5F}) {
@@ -135,12 +132,11 @@ class Quad {
       const Lanes shifted = weights_[i] + grid.offset;
       const Lanes value = values_.nearest(shifted * inverse);
       const Lanes miss = shifted - grid.scale * value;
-      sum.one += importance_[i];
-      sum.value += importance_[i] * value;
-      sum.value_value += importance_[i] * value * value;
-      sum.miss += importance_[i] * miss;
-      sum.miss_value += importance_[i] * miss * value;
-      sum.miss_miss += importance_[i] * miss * miss;
+      sum.value += value;
+      sum.value_value += value * value;
+      sum.miss += miss;
+      sum.miss_value += miss * value;
+      sum.miss_miss += miss * miss;
     }
     return sum;
   }
@@ -162,13 +158,12 @@ class Quad {
     return {{grid.scale + change, grid.offset}, sum.miss_miss - change * sum.miss_value};
   }
 
-  static Fit refit_both(const Grid& grid, const Sums& sum) {
-    const Lanes mean = ratio(sum.value, sum.one);
+  Fit refit_both(const Grid& grid, const Sums& sum) const {
+    const auto count = static_cast<float>(size_);
+    const Lanes mean = sum.value / count;
     const Lanes spread = sum.value_value - mean * sum.value;
-    // If all codes are equal, the spread is rounding noise and only the offset can be fitted.
-    const Lanes change =
-        spread > sum.one * 0.01F ? (sum.miss_value - mean * sum.miss) / spread : Lanes{};
-    const Lanes shift = ratio(sum.miss, sum.one) - change * mean;
+    const Lanes change = ratio(sum.miss_value - mean * sum.miss, spread);
+    const Lanes shift = sum.miss / count - change * mean;
     return {{grid.scale + change, grid.offset - shift},
             sum.miss_miss - change * sum.miss_value - shift * sum.miss};
   }
@@ -176,7 +171,7 @@ class Quad {
   int size_;
   Range values_;
   Lanes lowest_, highest_;
-  std::array<Lanes, kMaxGroup> weights_, importance_;
+  std::array<Lanes, kMaxGroup> weights_;
 };
 
 /// Rounds to an f16, and returns it both ways.
@@ -255,8 +250,8 @@ Unpacked search(const Scheme& scheme, std::span<const float, kChunk> weights) {
   std::array<Grid, kMaxQuads> grids;
   for (size_t i = 0; i < count; ++i) {
     quads[i].load(scheme, &weights[i * quad_weights]);
-    grids[i] = scheme.offsets ? quads[i].best_shifted(scheme.scale_bits == 0)
-                              : quads[i].best_centred(16, 0.25F);
+    grids[i] =
+        scheme.offsets ? quads[i].best_shifted(scheme.scale_bits == 0) : quads[i].best_centred();
   }
   Unpacked out;
   if (scheme.scale_bits == 0) {

@@ -1,0 +1,1 @@
+quern_test(convert USES hub)
