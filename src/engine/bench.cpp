@@ -88,8 +88,8 @@ LoadOptions bench_options(LoadOptions options, std::span<const BenchTest> tests)
   for (const BenchTest& test : tests) {
     validate(test);
     const int context = options.context > 0 ? options.context : kMaxContext;
-    require(length_of(test) <= context, "a test needs {} tokens, but the context holds {}",
-            length_of(test), context);
+    const int64_t fed = length_of(test) - 1;
+    require(fed <= context, "a test needs {} tokens, but the context holds {}", fed, context);
     options.longest = std::max<int>(options.longest, length_of(test));
     options.sequences = std::max(options.sequences, test.parallel);
   }

@@ -78,7 +78,7 @@ Facts inspect(const gguf::File& file, const LoadOptions& options, const Reporter
     facts.parameters += tensor.shape.weights();
     facts.bytes += tensor.bytes();
   }
-  std::ranges::stable_sort(facts.formats, std::greater(), &Facts::FormatUse::bytes);
+  std::ranges::sort(facts.formats, std::greater(), &Facts::FormatUse::bytes);
 
   const std::vector<std::string_view> known = models::architectures();
   if (file.tensors.empty()) {

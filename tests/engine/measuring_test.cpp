@@ -112,7 +112,7 @@ TEST(Bench, RunsEachKindOfTestInTheContextThatItNeeds) {
     ASSERT_EQ(result.seconds.size(), 2);
     EXPECT_DOUBLE_EQ(result.mean, (tokens / result.seconds[0] + tokens / result.seconds[1]) / 2);
   }
-  EXPECT_THAT([&] { bench_options({.context = 64}, tests); }, refuses("needs 75 tokens"));
+  EXPECT_THAT([&] { bench_options({.context = 64}, tests); }, refuses("needs 74 tokens"));
   EXPECT_THAT([&] { bench_options({}, {}); }, refuses("nothing to measure"));
   EXPECT_THAT([&] { run_bench(engine, {.prompt = kNoLimit, .depth = kNoLimit}, 1); },
               refuses("4294967295 tokens"));
