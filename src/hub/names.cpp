@@ -18,7 +18,8 @@ bool is_word(std::string_view word) {
 }  // namespace
 
 std::optional<ModelName> parse_model_name(std::string_view text) {
-  for (const std::string_view prefix : {"https://", "hf://", "hf.co/", "huggingface.co/"}) {
+  for (const std::string_view prefix :
+       {"hf://", "hf.co/", "huggingface.co/", "https://hf.co/", "https://huggingface.co/"}) {
     if (lower_case(text).starts_with(prefix)) text.remove_prefix(prefix.size());
   }
   const size_t colon = text.find(':');
@@ -39,9 +40,13 @@ bool is_safe_path(std::string_view path) {
   const auto forbidden = [](unsigned char byte) {
     return byte < ' ' || byte == 0x7F || byte == '\\';
   };
-  const std::string enclosed = "/" + std::string(path) + "/";
-  return path.size() <= 1024 && std::ranges::none_of(path, forbidden) &&
-         enclosed.find("//") == std::string::npos && enclosed.find("/.") == std::string::npos;
+  if (path.size() > 1024 || std::ranges::any_of(path, forbidden)) return false;
+  for (size_t begin = 0, end = 0; end < path.size(); begin = end + 1) {
+    end = std::min(path.find('/', begin), path.size());
+    // File systems allow 255 bytes, and the cache adds to names.
+    if (end == begin || end - begin > 200 || path[begin] == '.') return false;
+  }
+  return !path.empty();
 }
 
 bool is_checkpoint_file(std::string_view path) {

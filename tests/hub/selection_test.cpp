@@ -39,7 +39,7 @@ TEST(Names, AreReadAsUsersWriteThem) {
   }
   EXPECT_EQ(parse_model_name("a/b:latest")->variant, "");
   for (const char* text : {"", "a", "/a", "a/", "a/b/c", "../b", "a/..", "a/b:", "a/b:../c",
-                           "a/b?c", "a/b\n", "a b/c", "http://a/b"}) {
+                           "a/b?c", "a/b\n", "a b/c", "https://a/b"}) {
     EXPECT_FALSE(parse_model_name(text)) << text;
   }
 }
@@ -52,6 +52,7 @@ TEST(Names, OnlyPathsBelowTheFolderAreSafe) {
     EXPECT_FALSE(is_safe_path(path)) << path;
   }
   EXPECT_FALSE(is_safe_path({"a\0b", 3}));
+  EXPECT_FALSE(is_safe_path(std::string(201, 'a')));
 }
 
 TEST(Selection, AQuantMatchesWholeWords) {

@@ -30,6 +30,7 @@ def hub():
 def env(hub, tmp_path):
     unset = ["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "HF_HUB_OFFLINE"]
     unset += ["TRANSFORMERS_OFFLINE", "http_proxy", "all_proxy", "ALL_PROXY"]
+    unset += ["https_proxy", "HTTPS_PROXY"]
     own = {"XDG_CACHE_HOME": tmp_path, "HF_HOME": tmp_path / "hf", "HF_ENDPOINT": hub.url + "/"}
     return dict.fromkeys([*unset, "no_proxy", "NO_PROXY"], "") | own
 
@@ -103,6 +104,21 @@ def test_uses_a_proxy(run, hub, env):
     with MockHub() as proxy:
         proxy.files, env["http_proxy"] = hub.files, proxy.url
         assert pull(run).read_bytes() == DATA
+    assert hub.requests == []
+
+
+def test_https_needs_a_trusted_certificate_and_stays_encrypted(run, hub, env, tmp_path):
+    pem = tmp_path / "loopback.pem"
+    command = ["openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=mock"]
+    command += ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", "-"]
+    pem.write_bytes(subprocess.check_output(command))
+    with MockHub(pem) as secure:
+        secure.files, env["HF_ENDPOINT"] = hub.files, secure.url
+        assert "SSL_CERT_FILE can name" in refusal(run, "pull", "own/repo")
+        env["SSL_CERT_FILE"] = pem
+        assert pull(run).read_bytes() == DATA
+        secure.mirror = hub
+        assert "not encrypted" in refusal(run, "pull", "own/repo:q8_0")
     assert hub.requests == []
 
 

@@ -81,15 +81,17 @@ s; [s, odd]; d; wide; (1,); (); (1, 'a'); none; [gone]; gone; namespace(a=1); 1_
 0 or '' or 'x'; 1 and [] and 2; not 1 == 2; 'a' if 0; 1 if 0 else 2 if 0 else 3; -1 | abs
 '' in s; '語' in s; 'z' in d; 1 not in d.B; 1 in gone; gone in d; not 'a' in 'b'
 s[2]; s[-3]; s[99]; s[-99]; s[3:12]; s[::-1]; s[-2:2:-3]; s[5:2]; d.B[1:]; d.B[::-2]; d.B[-9:9]
-d.B.0; d['a'].é; none.a; d.items is defined; d['items'] is defined; {'items': 1}['items']; s | length
+d.B.0; d['a'].é; none.a; d.items is defined; d['items'] is defined; {'items': 1}['items']
 d | tojson; d | tojson(indent=2); d | tojson(indent=0); [s, odd] | tojson; wide | tojson
 [s, odd] | tojson(ensure_ascii=true); d | tojson(sort_keys=true, separators=(',', ':'))
 {1: 2, none: (3,)} | tojson; d | tojson(indent='\t'); d | string; gone | string; none | trim
 s | trim; s | trim(' \n'); s | upper; s | lower; s | title; s | capitalize; odd | upper; odd | e
-s | replace('o', 0, 1); s | replace('', '-'); 'a\n\nb\n' | indent; 'a\n\nb' | indent('>', true, true)
+s | replace('o', 0, 1); s | replace('', '-')
+'a\n\nb\n' | indent; 'a\n\nb' | indent('>', true, true)
 'ab' | center(5); s | truncate(12); s | truncate(9, true, '~', 0); s | reverse; s | first; s | list
-gone | default('x'); '' | d('x', true); none | default(1); gone | length; gone | items | list
-' 12 ' | int; '1.9' | int; 'x' | int(3); 'ff' | int(base=16); -2.9 | int; '1e3' | float; [] | float
+s | length; gone | default('x'); '' | d('x', true); none | default(1); gone | length
+gone | items | list; ' 12 ' | int; '1.9' | int
+'x' | int(3); 'ff' | int(base=16); -2.9 | int; '1e3' | float; [] | float
 2.675 | round(2); 2.5 | round; 1250 | round(-2); 2.1 | round(0, 'ceil'); 3 | round
 '%5s|%-4d|%05.1f|%x|%r|%%' | format('é', 3.9, 2.25, 255, 'a'); '%(z)s' % d; '%s' % [1]
 '{} {{}} {:>6.2f} {k!r} {:03d}'.format(d, 1, 7, k='a'); '{1}{0}'.format('a', 'b')
@@ -188,7 +190,7 @@ PROPERTIES = {
     "unit": {"type": "string", "enum": ["°C", "°F"], "default": "°C", "description": "Unit"},
     "days": {"type": "array", "items": {"type": "integer"}, "description": " Days ", "minItems": 1},
     "Level": {"type": "number", "default": 0.5, "maximum": 1e21, "nullable": True},
-    "when": {"type": ["string", "null"], "description": "Optional"},
+    "when": {"type": ["string", "integer"], "description": "Optional"},
     "either": {"type": "string", "oneOf": [{"type": "string"}, {"const": 1, "default": False}]},
     "area": {
         "type": "object",

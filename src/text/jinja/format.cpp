@@ -26,9 +26,8 @@ bool is_supported(std::string_view spec) {
 }
 
 void write_field(const Value& value, std::string_view spec, Origin origin, Text& out) {
-  Sandbox::spend(16);
   if (spec.empty()) return print(value, out);
-  require(is_supported(spec), "the format {} is not supported", quote(spec));
+  if (!is_supported(spec)) fail("the format {} is not supported", quote(spec));
   const std::string field = fmt::format("{{:{}}}", spec);
   try {
     if (value.is_whole() && std::string_view("eEfFgG").find(spec.back()) == kNowhere) {
@@ -68,7 +67,7 @@ const Value& positional(const Values& values, size_t index) {
 
 Value named(const Value& mapping, const Text& name) {
   const Value found = mapping.is(Kind::Dict) ? mapping.collection().get(name) : Value();
-  require(found.defined(), "the format's field {} has no value", quote(name.view()));
+  if (!found.defined()) fail("the format's field {} has no value", quote(name.view()));
   return found;
 }
 
@@ -82,10 +81,11 @@ Text format_percent(const Text& pattern, const Value& values) {
   size_t used = 0;
   size_t done = 0;
   for (size_t at = view.find('%'); at != kNowhere; at = view.find('%', done)) {
+    Sandbox::spend(16);
     out.append(pattern, done, at);
     const size_t name_end = view.substr(at).starts_with("%(") ? view.find(')', at) : at;
     const size_t type = view.find_first_not_of("-+ #.0123456789", name_end + 1);
-    require(name_end != kNowhere && type != kNowhere, "the format {} is cut short", quote(view));
+    if (name_end == kNowhere || type == kNowhere) fail("the format {} is cut short", quote(view));
     done = type + 1;
     if (view[type] == '%') {
       out.append(pattern, type, done);
@@ -107,13 +107,14 @@ Text format_braces(const Text& pattern, const Arguments& arguments) {
   size_t used = 0;
   size_t done = 0;
   for (size_t at = view.find_first_of("{}"); at != kNowhere; at = view.find_first_of("{}", done)) {
+    Sandbox::spend(16);
     if (at + 1 < view.size() && view[at + 1] == view[at]) {
       out.append(pattern, done, at + 1);
       done = at + 2;
       continue;
     }
     const size_t end = view.find('}', at);
-    require(end != kNowhere && end != at, "the format {} has a lone brace", quote(view));
+    if (end == kNowhere || end == at) fail("the format {} has a lone brace", quote(view));
     out.append(pattern, done, at);
     done = end + 1;
     const size_t name_end = view.find_first_of("!:}", at);
