@@ -24,7 +24,8 @@ class GuardedBuffer {
     void* start = mmap(nullptr, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     require(start != MAP_FAILED, "there is no memory for a buffer of {}", format_bytes(size));
     mapping_.reset(start, [size](void* mapped) { munmap(mapped, size); });
-    words_ = {static_cast<uint32_t*>(start) + page / sizeof(uint32_t), open / sizeof(uint32_t)};
+    const std::span all(static_cast<uint32_t*>(start), size / sizeof(uint32_t));
+    words_ = all.subspan(page / sizeof(uint32_t), open / sizeof(uint32_t));
     require(mprotect(words_.data(), open, PROT_READ | PROT_WRITE) == 0,
             "there is no memory for a buffer of {}", format_bytes(size));
     slack_ = words_.size() - elements;

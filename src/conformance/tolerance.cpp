@@ -97,7 +97,9 @@ Estimate project(const Tensor& weight, int group, Estimate x) {
 }
 
 /// The relative rounding of a cache's format, against the largest number that it holds.
-float cache_rounding(Format format) { return 0x1p-11F + (format == Format::Q8_0 ? 1.0F / 254 : 0); }
+float cache_rounding(Format format, bool exact) {
+  return 0x1p-11F + (format == Format::Q8_0 && !exact ? 1.0F / 254 : 0);
+}
 
 }  // namespace
 
@@ -188,20 +190,22 @@ class Tolerances::Pass {
     Peaks& peaks = owner_.peaks_[static_cast<size_t>(op.cache)];
     peaks.key = std::max(peaks.key, growth * peak_of(keys.elements));
     peaks.value = std::max(peaks.value, peak_of(truth(op.values).elements));
+    peaks.exact &= op.rope.frequencies.empty() && fits_int8(queries.elements, 32) &&
+                   fits_int8(keys.elements, 32) && fits_int8(truth(op.values).elements, 32);
   }
 
   // Errors of e in the scores shift at most about e / 2 of the softmax between values.
   void apply(const Attention& op) {
     const Cache& cache = plan_[op.cache];
     const Peaks& peaks = owner_.peaks_[static_cast<size_t>(op.cache)];
-    const float key_noise = peaks.key * cache_rounding(owner_.capacity_.key_format);
+    const float key_noise = peaks.key * cache_rounding(owner_.capacity_.key_format, peaks.exact);
     Matrix& out = noise(op.out) = relative(op.out, 0);
     for (size_t head = 0; head < out.elements.size() / cache.value_dim; ++head) {
       const std::span query = head_of(std::span(truth(op.queries).elements), head, cache.key_dim);
       const double score_noise = op.scale * std::sqrt(reference::dot(query, query)) * key_noise;
-      std::ranges::fill(
-          head_of(std::span(out.elements), head, cache.value_dim),
-          peaks.value * (score_noise / 2 + cache_rounding(owner_.capacity_.value_format)));
+      std::ranges::fill(head_of(std::span(out.elements), head, cache.value_dim),
+                        peaks.value * (score_noise / 2 +
+                                       cache_rounding(owner_.capacity_.value_format, peaks.exact)));
     }
   }
 

@@ -13,7 +13,8 @@ namespace quern::conformance {
 /// - sums in f32, in any order;
 /// - activations rounded to int8 in blocks for a quantized weight, and to 16 bits for a float one,
 ///   but only where that changes them, so exact activations give a near-exact check;
-/// - keys, values and queries rounded to the cache's formats.
+/// - keys, values and queries rounded to 16 bits and, where that changes them, to a q8_0 cache's
+///   int8.
 ///
 /// Errors are carried through norms, products, routing weights and residuals. The operands of other
 /// operations must be as good as exact.
@@ -28,10 +29,11 @@ class Tolerances {
  private:
   class Pass;
 
-  /// The largest magnitudes that a cache has held.
+  /// The largest magnitudes that a cache has held, and whether int8 held all of them exactly.
   struct Peaks {
     float key = 0;
     float value = 0;
+    bool exact = true;
   };
 
   const Plan& plan_;

@@ -125,7 +125,7 @@ std::vector<Fault> faults() {
       {"window_of_66", "/windows", each(+[](Attention& op) { op.window += op.window == 65; })},
       {"oldest_position_lost", "/long_context", each(+[](Attention& op) { op.window = 1000; })},
       {"no_sinks", "/score_options", each(+[](Attention& op) { op.sinks = {}; })},
-      {"score_scale", "f16/head_64", each(+[](Attention& op) { op.scale *= 1.02F; })},
+      {"score_scale", "/head_64", each(+[](Attention& op) { op.scale *= 1.02F; })},
       {.name = "no_copy", .caught_by = "/copy_page", .copies_pages = false},
       {.name = "output_unwritten", .caught_by = "pointwise/", .submit = skip_last_output},
       {.name = "bits_by_count", .caught_by = "linear/q4_0/tokens", .submit = last_bit_at(43)},

@@ -40,6 +40,7 @@ TEST(Builder, RecordsAModel) {
   const Plan plan = std::move(builder).finish();
 
   std::vector<std::string_view> names;
+  names.reserve(plan.operations.size());
   for (const Operation& operation : plan.operations) names.push_back(name_of(operation));
   EXPECT_THAT(names, ElementsAre("embed", "norm", "linear", "rope_store", "attention", "linear",
                                  "select_rows", "route", "experts", "linear", "sample"));

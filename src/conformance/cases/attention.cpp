@@ -12,7 +12,9 @@ struct Layer {
   int group = 3;  ///< query heads for each key head
   Format key_format = Format::F16;
   Format value_format = key_format;
-  RopeOptions rope = {plain_rope(cache.key_dim / 2)};
+  /// Rounding to int8 hides all but gross faults, so most q8_0 cases store what it holds exactly.
+  bool exact = key_format == Format::Q8_0 && value_format == Format::Q8_0;
+  RopeOptions rope = {plain_rope(exact ? 0 : cache.key_dim / 2)};
   AttentionOptions attention;
 
   int heads() const { return cache.heads * group; }
@@ -38,9 +40,11 @@ Plan plan_of(const Layer& layer, bool attends = true) {
 Batch batch_of(Random& random, const Layer& layer, std::vector<Run> runs) {
   Batch batch = {.runs = std::move(runs)};
   const auto [heads, key_dim, value_dim] = layer.cache;
-  batch.inputs = {random.uniform(batch.size(), layer.heads() * key_dim, 6),
-                  random.uniform(batch.size(), heads * key_dim),
-                  random.uniform(batch.size(), heads * value_dim)};
+  for (const int width : {layer.heads() * key_dim, heads * key_dim, heads * value_dim}) {
+    const float amplitude = batch.inputs.empty() ? 6 : 1;
+    batch.inputs.push_back(layer.exact ? random.exact(batch.size(), width, Format::Q8_0)
+                                       : random.uniform(batch.size(), width, amplitude));
+  }
   return batch;
 }
 
@@ -151,7 +155,7 @@ void page_behind_window(Bench& bench, Layer layer) {
 }
 
 /// Two sequences share a whole page and part in the middle of the next. Nothing waits in between.
-void forks(Bench& bench, Layer layer) {
+void forks(Bench& bench, const Layer& layer) {
   Trial trial(bench.backend, plan_of(layer), layer.capacity(90, 4));
   trial.subject().soil(kNan);
   const Batch prompt = batch_of(bench.random, layer, {{90, 0, {3, 1}}});
@@ -194,7 +198,7 @@ void far_scores(Bench& bench, Layer layer) {
 }
 
 /// A lone token's result is its value. That may saturate, but never becomes infinite.
-void saturation(Bench& bench, Layer layer) {
+void saturation(Bench& bench, const Layer& layer) {
   constexpr float kHuge = 1e8F;
   const float largest = layer.value_format == Format::F16 ? kMaxF16 : 127 * kMaxF16;
   Runner runner(bench.backend, plan_of(layer), layer.capacity(1, 1));
@@ -254,6 +258,8 @@ void add_attention_cases(Suite& suite) {
   suite.add("attention/several_layers", Size::Small, several_layers);
   add_cache_format(suite, Format::F16);
   add_cache_format(suite, Format::Q8_0);
+  add_layer(suite, "attention/q8_0/rounded", Size::Small,
+            {.key_format = Format::Q8_0, .exact = false});
   add_layer(suite, "attention/q8_0_keys", Size::Small, {{2, 64, 40}, 2, Format::Q8_0, Format::F16});
   add_layer(suite, "attention/q8_0_values", Size::Small,
             {{2, 40, 64}, 2, Format::F16, Format::Q8_0});
