@@ -1,7 +1,7 @@
 quern_test(cpu USES cpu)
 
 # Sanitizers inline less, and add symbols of their own.
-if(CMAKE_BUILD_TYPE STREQUAL "Release" AND NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")
+if(CMAKE_BUILD_TYPE STREQUAL "Release")
   get_property(tiers GLOBAL PROPERTY QUERN_CPU_TIERS)
   foreach(tier IN LISTS tiers)
     add_test(NAME cpu.Isolation.${tier}

@@ -7,7 +7,12 @@ function(quern_cpu_tier name)
   add_library(quern_cpu_${name} OBJECT ${sources})
   target_link_libraries(quern_cpu_${name} PRIVATE quern_plan)
   target_compile_definitions(quern_cpu_${name} PRIVATE QUERN_TIER=${name})
-  target_compile_options(quern_cpu_${name} PRIVATE $<$<CONFIG:Release>:-O3> -fno-math-errno ${ARGN})
+  target_compile_options(quern_cpu_${name} PRIVATE -fno-math-errno ${ARGN})
+  if(NOT QUERN_SANITIZE)
+    # Clang's `flatten` goes one call deep, and a tile that is not inlined is ten times slower.
+    target_compile_options(quern_cpu_${name} PRIVATE -O3
+      "$<$<CXX_COMPILER_ID:Clang,AppleClang>:SHELL:-mllvm -inline-threshold=10000>")
+  endif()
   target_sources(quern_cpu PRIVATE $<TARGET_OBJECTS:quern_cpu_${name}>)
   set_property(GLOBAL APPEND PROPERTY QUERN_CPU_TIERS ${name})
 endfunction()

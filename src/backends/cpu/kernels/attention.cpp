@@ -125,7 +125,7 @@ class Attender {
         widen(part, keys, part.dim, slab, first, columns, [&](unsigned dim, int vector) {
           return load_f16(scales + 2 * (dim / kScaleGroup * kPageTokens + vector * kLanes));
         });
-        for_each_tile(count_, [&](int query, auto queries) {
+        for_each_tile<1, kFloatTileTokens>(count_, [&](int query, auto queries) {
           float_tile<queries>(widened_, columns, query_rows_ + query, first,
                               &scores_[query][slab * kSlabRows], kPageTokens);
         });
@@ -178,7 +178,7 @@ class Attender {
       }
       widen(part, values, kPageTokens, slab, 0, positions,
             [&](int position, int) { return splat(scales[position]); });
-      for_each_tile(count_, [&](int query, auto queries) {
+      for_each_tile<1, kFloatTileTokens>(count_, [&](int query, auto queries) {
         float_tile<queries>(widened_, positions, score_rows_ + query, 0,
                             task_.scratch + query * stride_ + first, stride_);
       });

@@ -15,6 +15,7 @@ class FloatProduct {
   using Expanded = Column;
   static constexpr int kBlock = 1;
   static constexpr int kBlockBytes = kPanelRows * kWeightBytes;
+  static constexpr int kTileTokens = kFloatTileTokens;
   static constexpr int kChunkBlocks = 64;
 
   static void expand(const SlabBlock& block, Expanded& out) {
@@ -28,13 +29,20 @@ class FloatProduct {
     float_tile<Tokens>(weights, blocks, tokens, first_block, out, kStripRows);
   }
 
-  static void stream(SlabBlock block, int blocks, const std::byte* token, int64_t first_block,
-                     float* out) {
-    const auto weights = [&](int column, int vector) {
-      if (vector == 0) block.prefetch_ahead(column * kBlockBytes, kBlockBytes);
-      return read(block, column, vector);
-    };
-    add_float_products<1>(weights, blocks, &token, first_block, out, kStripRows);
+  template <int Tokens>
+  QUERN_KERNEL static void stream(const Strip& strip, const std::byte* const* tokens, float* out) {
+    constexpr int kTurnBytes = 4 * kLine;
+    constexpr int kTurn = kTurnBytes / kBlockBytes;
+    for (int64_t first = 0; first < strip.columns; first += kTurn) {
+      const int columns = std::min<int64_t>(kTurn, strip.columns - first);
+      const std::byte* panels = strip.panels + first * kBlockBytes;
+      for_each_slab(panels, strip.panel_stride, [&](const SlabBlock& block, int slab) {
+        block.prefetch_ahead(0, kTurnBytes);
+        const auto weights = [&](int column, int vector) { return read(block, column, vector); };
+        add_float_products<Tokens>(weights, columns, tokens, first, out + slab * kSlabRows,
+                                   kStripRows);
+      });
+    }
   }
 
  private:

@@ -21,22 +21,25 @@ QUERN_KERNEL uint32_t read(std::span<const std::byte> bytes, int streams) {
 QUERN_KERNEL int64_t multiply() {
   constexpr int kRounds = 1 << 19;
   constexpr int kChains = 12;
-  Ints sums[kChains];
-  for (int i = 0; i < kChains; ++i) sums[i] = lane_numbers() + i;
   const Ints codes = lane_numbers() * 0x01020304;
+  // Unrolled throughout, so that the chains are registers.
+  Ints chains[kChains];
+  QUERN_UNROLL
+  for (int i = 0; i < kChains; ++i) chains[i] = codes + i;
   for (int round = 0; round < kRounds; ++round) {
     QUERN_UNROLL
-    for (Ints& sum : sums) {
+    for (Ints& chain : chains) {
 #ifdef __AVX512VNNI__
-      sum = add_byte_products(sum, codes, codes);
+      chain = add_byte_products(chain, codes, codes);
 #else
-      sum = byte_products(codes, sum);
+      chain = byte_products(codes, chain);
 #endif
-      pin(sum);
     }
   }
-  [[maybe_unused]] volatile int32_t kept = 0;
-  for (const Ints& sum : sums) kept = sum[0];
+  Ints all{};
+  QUERN_UNROLL
+  for (const Ints& chain : chains) all ^= chain;
+  [[maybe_unused]] const volatile int32_t kept = largest_of(all);
   return int64_t{kRounds} * kChains * sizeof(Ints);
 }
 

@@ -35,10 +35,27 @@ class QuantizedProduct {
     Ints offset_pairs[kPairs];
   };
 
+  /// The same block of each token of a tile.
+  template <int Tokens>
+  struct Inputs {
+    Inputs(const std::byte* const* tokens, int64_t block) {
+      QUERN_UNROLL
+      for (int token = 0; token < Tokens; ++token) {
+        of[token] = reinterpret_cast<const Quantized<kScheme.block>*>(tokens[token]) + block;
+      }
+    }
+    const Quantized<kScheme.block>* of[Tokens];
+  };
+
+  template <int Tokens>
+  using Totals = Ints[Tokens][kSlabVectors];
+
  public:
   using Input = Quantized<kScheme.block>;
   static constexpr int kBlock = kScheme.block;
   static constexpr int kBlockBytes = kLayout.bytes;
+  /// With 16 registers, more tokens than this only spill.
+  static constexpr int kTileTokens = kLanes < 16 ? 4 : 6;
   /// Blocks that are expanded at a time, so that a strip's stay in the first-level cache.
   static constexpr int kChunkBlocks = std::max(256 / kBlock / Sum::kSlices, 1);
 
@@ -48,7 +65,6 @@ class QuantizedProduct {
     Ints codes[kLayout.units][Sum::kSlices][kUnitQuads][kSlabVectors];
   };
 
-  /// `blocks[vector]` is the block of that vector's panel.
   static void expand(const SlabBlock& block, Expanded& out) {
     QUERN_UNROLL
     for (int vector = 0; vector < kSlabVectors; ++vector) {
@@ -67,34 +83,53 @@ class QuantizedProduct {
     }
   }
 
+  /// Adds the products of expanded blocks to a slab of `out`.
   template <int Tokens>
   QUERN_KERNEL static void tile(const Expanded* weights, int blocks, const std::byte* const* tokens,
                                 int64_t first_block, float* out) {
-    for (int block = 0; block < blocks; ++block) {
-      const auto codes = [&](int unit, int slice, int quad, int vector) {
-        return weights[block].codes[unit][slice][quad][vector];
-      };
-      add_block<Tokens>(weights[block].factors, codes, tokens, first_block + block, out);
+    for (int block = 0; block < (kChunkBlocks == 1 ? 1 : blocks); ++block) {
+      const Inputs<Tokens> inputs(tokens, first_block + block);
+      const Expanded& slab = weights[block];
+      Totals<Tokens> totals;
+      start_block(slab.factors, inputs, totals);
+#pragma GCC unroll 1
+      for (int unit = 0; unit < kLayout.units; ++unit) {
+        add_unit(slab.factors, inputs, unit, totals, [&](int slice, int quad, int vector) {
+          return slab.codes[unit][slice][quad][vector];
+        });
+      }
+      finish_block(slab.factors, inputs, totals, out);
     }
   }
 
-  /// For one token, straight from the panels, which it prefetches as it goes.
-  static void stream(SlabBlock block, int blocks, const std::byte* token, int64_t first_block,
-                     float* out) {
-    for (int i = 0; i < blocks; ++i, block.advance(kBlockBytes)) {
-      Factors factors[kSlabVectors];
-      QUERN_UNROLL
-      for (int vector = 0; vector < kSlabVectors; ++vector) {
-        read_factors(block, vector, factors[vector]);
+  /// Adds the whole strip's products to `out`, straight from the panels. It takes a unit from each
+  /// in turn: with a whole block at a time, the memory is a tenth slower.
+  template <int Tokens>
+  QUERN_KERNEL static void stream(const Strip& strip, const std::byte* const* tokens, float* out) {
+    for (int64_t block = 0; block < strip.columns / kBlock; ++block) {
+      const Inputs<Tokens> inputs(tokens, block);
+      const std::byte* panels = strip.panels + block * kBlockBytes;
+      Factors factors[kStripSlabs][kSlabVectors];
+      Totals<Tokens> totals[kStripSlabs];
+      for_each_slab(panels, strip.panel_stride, [&](const SlabBlock& weights, int slab) {
+        weights.prefetch_ahead(0, kLayout.codes_at);
+        read_factors(weights, 0, factors[slab][0]);
+        read_factors(weights, 1, factors[slab][1]);
+        start_block(factors[slab], inputs, totals[slab]);
+      });
+#pragma GCC unroll 1
+      for (int unit = 0; unit < kLayout.units; ++unit) {
+        for_each_slab(panels, strip.panel_stride, [&](const SlabBlock& weights, int slab) {
+          weights.prefetch_ahead(kLayout.codes_at + unit * kLayout.unit_bytes, kLayout.unit_bytes);
+          add_unit(factors[slab], inputs, unit, totals[slab], [&](int slice, int quad, int vector) {
+            return read_codes(weights, unit, slice, quad, vector);
+          });
+        });
       }
-      block.prefetch_ahead(0, kLayout.codes_at);
-      const auto codes = [&](int unit, int slice, int quad, int vector) {
-        if (slice + quad + vector == 0) {
-          block.prefetch_ahead(kLayout.codes_at + unit * kLayout.unit_bytes, kLayout.unit_bytes);
-        }
-        return read_codes(block, unit, slice, quad, vector);
-      };
-      add_block<1>(factors, codes, &token, first_block + i, out);
+#pragma GCC unroll 1
+      for (int slab = 0; slab < kStripSlabs; ++slab) {
+        finish_block(factors[slab], inputs, totals[slab], out + slab * kSlabRows);
+      }
     }
   }
 
@@ -165,80 +200,80 @@ class QuantizedProduct {
     }
   }
 
-  /// Σ `pairs` × the sums of the groups' activations.
-  static Ints weigh_sums(const Ints* pairs, const Input& input) {
-    const int16_t* sums = kScheme.group == 16 ? input.sums_of_16 : input.sums_of_32;
-    Ints total{};
+  /// Sets `out` to Σ `pairs(vector, pair)` × the sums of the groups' activations.
+  template <int Tokens>
+  static void weigh_sums(const Inputs<Tokens>& inputs, Totals<Tokens>& out, auto pairs) {
     QUERN_UNROLL
     for (int i = 0; i < kPairs; ++i) {
-      total = add_short_products(total, pairs[i], broadcast(sums + 2 * i));
-    }
-    return total;
-  }
-
-  template <int Tokens>
-  static void add_block(const Factors* factors, auto codes, const std::byte* const* tokens,
-                        int64_t block, float* out) {
-    const Input* inputs[Tokens];
-    Ints totals[Tokens][kSlabVectors];
-    for_each_sum<Tokens>([&](int token, int vector) {
-      inputs[token] = reinterpret_cast<const Input*>(tokens[token]) + block;
-      const Ints bias = splat(kBias & 0xFFFF);
-      totals[token][vector] =
-          kBias == 0 ? Ints{}
-                     : weigh_sums(kGrouped ? factors[vector].bias_pairs : &bias, *inputs[token]);
-    });
-#pragma GCC unroll 1
-    for (int unit = 0; unit < kLayout.units; ++unit) {
-      QUERN_UNROLL
-      for (int first = 0; first < Sum::kSlices * kUnitQuads; first += Sum::kRunQuads) {
-        add_run<Tokens>(factors, codes, inputs, {unit, first / kUnitQuads, first % kUnitQuads},
-                        totals);
-      }
-    }
-    for_each_sum<Tokens>([&](int token, int vector) {
-      const Input& input = *inputs[token];
-      Floats part = factors[vector].scale * to_floats(totals[token][vector]);
-      if constexpr (kScheme.offsets) {
-        const Ints one = splat(1);
-        const Ints offsets = weigh_sums(kGrouped ? factors[vector].offset_pairs : &one, input);
-        part = fused(factors[vector].negated_offset, to_floats(offsets), part);
-      }
-      float* result = out + token * kStripRows + vector * kLanes;
-      store(result, fused(part, splat(input.scale), load<Floats>(result)));
-    });
-  }
-
-  struct Run {
-    int unit;
-    int slice;
-    int first_quad;
-  };
-
-  template <int Tokens>
-  static void add_run(const Factors* factors, auto codes, const Input* const* inputs, Run run,
-                      Ints (*totals)[kSlabVectors]) {
-    Ints sums[Tokens][kSlabVectors];
-    QUERN_UNROLL
-    for (int i = 0; i < Sum::kRunQuads; ++i) {
-      const int quad = run.first_quad + i;
-      const Ints weights[] = {codes(run.unit, run.slice, quad, 0),
-                              codes(run.unit, run.slice, quad, 1)};
       for_each_sum<Tokens>([&](int token, int vector) {
-        const Input& input = *inputs[token];
-        const Ints activations = broadcast(input.codes + run.unit * kUnit + 4 * quad);
-        Ints& sum = sums[token][vector];
-        sum = i == 0 ? Sum::start(weights[vector], activations, input.centres[run.unit])
-                     : Sum::add(sum, weights[vector], activations);
-        pin(sum);
+        const Input& input = *inputs.of[token];
+        const int16_t* sums = kScheme.group == 16 ? input.sums_of_16 : input.sums_of_32;
+        Ints& sum = out[token][vector];
+        sum = add_short_products(i == 0 ? Ints{} : sum, pairs(vector, i), broadcast(sums + 2 * i));
+        if (kGrouped) pin(sum);
       });
     }
-    const int group = run.unit * (kUnit / kScheme.group) + 4 * run.first_quad / kScheme.group;
+  }
+
+  template <int Tokens>
+  static void start_block(const Factors* factors, const Inputs<Tokens>& inputs,
+                          Totals<Tokens>& totals) {
+    if constexpr (kBias == 0) {
+      for_each_sum<Tokens>([&](int token, int vector) { totals[token][vector] = Ints{}; });
+    } else {
+      weigh_sums(inputs, totals, [&](int vector, int i) {
+        return kGrouped ? factors[vector].bias_pairs[i] : splat(kBias & 0xFFFF);
+      });
+    }
+  }
+
+  /// `codes(slice, quad, vector)` gives the unit's weights.
+  template <int Tokens>
+  static void add_unit(const Factors* factors, const Inputs<Tokens>& inputs, int unit,
+                       Totals<Tokens>& totals, auto codes) {
+    Totals<Tokens> runs;
+    QUERN_UNROLL
+    for (int step = 0; step < Sum::kSlices * kUnitQuads; ++step) {
+      const int slice = step / kUnitQuads;
+      const int quad = step % kUnitQuads;
+      const Ints weights[] = {codes(slice, quad, 0), codes(slice, quad, 1)};
+      Ints activations{};
+      for_each_sum<Tokens>([&](int token, int vector) {
+        const Input& input = *inputs.of[token];
+        if (vector == 0) activations = broadcast(input.codes + unit * kUnit + 4 * quad);
+        Ints& run = runs[token][vector];
+        run = quad % Sum::kRunQuads == 0
+                  ? Sum::start(weights[vector], activations, input.centres[unit])
+                  : Sum::add(run, weights[vector], activations);
+        pin(run);
+      });
+      if ((quad + 1) % Sum::kRunQuads != 0) continue;
+      const int group = unit * (kUnit / kScheme.group) + 4 * quad / kScheme.group;
+      for_each_sum<Tokens>([&](int token, int vector) {
+        const Ints multiplier =
+            kGrouped ? factors[vector].multipliers[group] : Sum::multiplier(splat(1));
+        Ints& total = totals[token][vector];
+        total = Sum::finish(total, runs[token][vector], multiplier, slice);
+      });
+    }
+  }
+
+  template <int Tokens>
+  static void finish_block(const Factors* factors, const Inputs<Tokens>& inputs,
+                           const Totals<Tokens>& totals, float* out) {
+    Totals<Tokens> offsets;
+    if constexpr (kScheme.offsets) {
+      weigh_sums(inputs, offsets, [&](int vector, int i) {
+        return kGrouped ? factors[vector].offset_pairs[i] : splat(1);
+      });
+    }
     for_each_sum<Tokens>([&](int token, int vector) {
-      const Ints multiplier =
-          kGrouped ? factors[vector].multipliers[group] : Sum::multiplier(splat(1));
-      Ints& total = totals[token][vector];
-      total = Sum::finish(total, sums[token][vector], multiplier, run.slice);
+      Floats part = factors[vector].scale * to_floats(totals[token][vector]);
+      if constexpr (kScheme.offsets) {
+        part = fused(factors[vector].negated_offset, to_floats(offsets[token][vector]), part);
+      }
+      float* result = out + token * kStripRows + vector * kLanes;
+      store(result, fused(part, splat(inputs.of[token]->scale), load<Floats>(result)));
     });
   }
 };

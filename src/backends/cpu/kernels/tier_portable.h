@@ -6,27 +6,35 @@
 
 namespace quern::cpu::QUERN_TIER {
 
+/// Asks the compiler to compute a value here, in program order.
 inline void pin(Ints&) {}
+
+#if defined(__FP_FAST_FMAF) || defined(__aarch64__)
 
 /// `a × b + c` with one rounding.
 inline Floats fused(Floats a, Floats b, Floats c) {
-  Floats result;
-  for (int i = 0; i < kLanes; ++i) {
-#if defined(__FP_FAST_FMAF) || defined(__aarch64__)
-    result[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  for (int i = 0; i < kLanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
+}
+
 #else
-    // The product is exact in a double. Rounding the sum to odd makes the second rounding harmless.
+
+/// The same without the instruction. The product is exact in a double, and rounding the sum to odd
+/// makes the second rounding harmless.
+[[gnu::noinline]] inline Floats fused(Floats a, Floats b, Floats c) {
+  for (int i = 0; i < kLanes; ++i) {
     const double product = double{a[i]} * b[i];
     const double sum = product + c[i];
     const double part = sum - product;
     const double error = (product - (sum - part)) + (c[i] - part);
-    const uint64_t inexact = error < 0 || error > 0;
+    const uint64_t inexact = __builtin_fabs(error) > 0;
     const uint64_t too_far = inexact & (as<uint64_t>(error) ^ as<uint64_t>(sum)) >> 63;
-    result[i] = static_cast<float>(as<double>((as<uint64_t>(sum) - too_far) | inexact));
-#endif
+    c[i] = static_cast<float>(as<double>((as<uint64_t>(sum) - too_far) | inexact));
   }
-  return result;
+  return c;
 }
+
+#endif
 
 /// `a × b + c`, rounded however is fastest.
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
@@ -52,7 +60,7 @@ inline void store_f16(uint16_t* to, Floats value) {
 }
 
 /// Replaces each byte, which is below 16, with its entry in `table`.
-inline Ints look_up(const uint8_t* table, Ints indices) {
+[[gnu::noinline]] inline Ints look_up(const uint8_t* table, Ints indices) {
   uint8_t bytes[sizeof indices];
   store(bytes, indices);
   for (uint8_t& byte : bytes) byte = table[byte];

@@ -11,7 +11,7 @@ namespace quern::cpu::QUERN_TIER {
 constexpr int kSlabVectors = 2;
 constexpr int kSlabRows = kSlabVectors * kLanes;
 constexpr int kStripSlabs = kStripRows / kSlabRows;
-constexpr int kTileTokens = 6;
+constexpr int kFloatTileTokens = 6;
 
 /// Where a vector of rows is in its strip.
 struct VectorPlace {
@@ -24,8 +24,8 @@ constexpr VectorPlace place_of(int slab, int vector) {
   return {static_cast<int>(row / kPanelRows), static_cast<int>(row % kPanelRows)};
 }
 
-/// Starts at this many bytes beyond what a kernel is reading, in each panel.
-constexpr int kPrefetchDistance = 2304;
+/// How far ahead of a streaming kernel each panel is fetched. Farther overfills the miss queue.
+constexpr int kPrefetchDistance = 512;
 
 /// The same block of the one or two panels that a slab's rows are in.
 class SlabBlock {
@@ -67,16 +67,30 @@ void for_each_sum(auto body) {
   for (int i = 0; i < Tokens * kSlabVectors; ++i) body(i / kSlabVectors, i % kSlabVectors);
 }
 
-/// Calls `tile(first, count)`, with `count` a compile-time constant, over tiles as even as can be.
+/// Calls `body(weights, slab)` for the same block of each slab of a strip.
+void for_each_slab(const std::byte* panels, int64_t panel_stride, auto body) {
+#pragma GCC unroll 1
+  for (int slab = 0; slab < kStripSlabs; ++slab) body(SlabBlock(panels, panel_stride, slab), slab);
+}
+
+/// Calls `body(count)` with `count`, which is from `Least` to `Most`, as a compile-time constant.
+template <int Least, int Most>
+void with_constant(int count, auto body) {
+  if constexpr (Least < Most) {
+    if (count < Most) return with_constant<Least, Most - 1>(count, body);
+  }
+  body(std::integral_constant<int, Most>());
+}
+
+/// Calls `tile(first, count)`, with a constant `count`, over tiles that are as even as can be.
+template <int Least, int Most>
 void for_each_tile(int tokens, auto tile) {
-  const int tiles = ceil_div(tokens, kTileTokens);
+  const int tiles = ceil_div(tokens, Most);
   const int narrow = tokens / tiles;
   const int wide_tiles = tokens % tiles;
   for (int i = 0, first = 0; i < tiles; ++i) {
     const int count = narrow + (i < wide_tiles);
-    [&]<int... Count>(std::integer_sequence<int, Count...>) {
-      ((count == Count + 1 ? tile(first, std::integral_constant<int, Count + 1>()) : void()), ...);
-    }(std::make_integer_sequence<int, kTileTokens>());
+    with_constant<Least, Most>(count, [&](auto constant) { tile(first, constant); });
     first += count;
   }
 }

@@ -8,7 +8,11 @@
 /// Everything that a kernel calls is inlined into it. Besides being fast, that leaves the linker no
 /// shared inline function in this tier's instructions to hand to another.
 #define QUERN_KERNEL [[gnu::flatten, gnu::noinline]]
+#ifdef __clang__
+#define QUERN_UNROLL _Pragma("unroll")
+#else
 #define QUERN_UNROLL _Pragma("GCC unroll 16")
+#endif
 
 namespace quern::cpu::QUERN_TIER {
 
