@@ -54,7 +54,7 @@ void run_script(const std::string& script) {
       case 'd': vocabulary.add(rest, TokenType::kUserDefined); break;
       case 'n': vocabulary.add(rest); break;
       case 'b': vocabulary.add(rest, TokenType::kByte); break;
-      case 'x': vocabulary.types[id & 255] = id >> 8; break;
+      case 'x': vocabulary.types[id & 255] = (id >> 8) | 1; break;  // Never the unknown token.
       case 'm':
         vocabulary.merge(rest.substr(0, rest.size() / 2), rest.substr(rest.size() / 2));
         break;

@@ -34,12 +34,18 @@ EDGES = ["", " ", "a", " a", "  a ", "\n", "a<|im_end|> b</s>c <pad> d"]
 RUNS = "".join(unit * 131072 + "7" for unit in "a 中")
 
 
-def mixed_text(seed, count):
+def mixed_text(seed, count, markup=MARKUP):
     """Words of many scripts, rare characters and code, with every kind of space between them."""
     rng = random.Random(seed)
     code = inspect.getsource(json.decoder).splitlines(keepends=True)
-    kinds = rng.choices([WORDS, CHARACTERS, code, MARKUP], [12, 5, 1, 1], k=count)
+    kinds = rng.choices([WORDS, CHARACTERS, code, markup], [12, 5, 1, 1], k=count)
     return "".join(rng.choice(kind) + rng.choice(GAPS) for kind in kinds)
+
+
+def training_lines():
+    """Without markup, or the reference would merge plain text into control tokens; and without
+    NUL, at which llama.cpp cuts a token's spelling short."""
+    return mixed_text(1, 20000, markup=["<", ">"]).replace("\0", "").splitlines(keepends=True)
 
 
 def split(*patterns, behavior="isolated", invert=False):
@@ -108,7 +114,7 @@ def train(pre_tokenizer, **settings):
     tokenizer.pre_tokenizer = pre_tokenizer
     trainer = trainers.BpeTrainer(vocab_size=4000, show_progress=False, **settings)
     runs = [unit * 8 for unit in "a 中"] * 200
-    tokenizer.train_from_iterator(mixed_text(1, 20000).splitlines(keepends=True) + runs, trainer)
+    tokenizer.train_from_iterator(training_lines() + runs, trainer)
     model = json.loads(tokenizer.to_str())["model"]
     return model["vocab"], [tuple(pair) for pair in model["merges"]]
 
@@ -203,7 +209,7 @@ def test_smollm(quern, smollm, tmp_path):
 def test_byte_level(quern, byte_merges, name, tmp_path):
     tokenizer = byte_level(name, byte_merges)
     model = convert(quern, tokenizer, tmp_path)
-    assert f"\0{name}".encode() in model.read_bytes()
+    assert gguf.GGUFReader(model).fields["tokenizer.ggml.pre"].contents() == name
     assert_same_ids(quern, model, tokenizer, seed=name)
 
 
@@ -217,11 +223,11 @@ def test_byte_fallback(quern, character_merges, name, tmp_path):
 def test_scores_of_a_sentencepiece_model(quern, prefix, tmp_path):
     trained = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(mixed_text(1, 20000).split("\n")),
+        sentence_iterator=iter(training_lines()),
         model_writer=trained,
         model_type="bpe",
-        vocab_size=2000,
-        character_coverage=0.95,
+        vocab_size=6000,
+        character_coverage=0.98,
         byte_fallback=True,
         normalization_rule_name="identity",
         remove_extra_whitespaces=False,
@@ -239,7 +245,7 @@ def test_scores_of_a_sentencepiece_model(quern, prefix, tmp_path):
     writer.add_tokenizer_model("llama")
     writer.add_token_list([p.replace("▁", " ") if i in added else p for i, p in enumerate(pieces)])
     writer.add_token_scores([reference.get_score(i) for i in ids])
-    writer.add_token_types([2, 3, 3] + [4] * len(added) + [6] * 256 + [1] * (1741 - len(added)))
+    writer.add_token_types([2, 3, 3] + [4] * len(added) + [6] * 256 + [1] * (5741 - len(added)))
     writer.add_add_space_prefix(prefix)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

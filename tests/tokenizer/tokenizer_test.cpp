@@ -226,6 +226,13 @@ TEST(EndTokens, LeaveOutTheEndOfAMessageWithinATurn) {
   EXPECT_THAT(tokenizer.end_tokens(), ElementsAre(turn));
 }
 
+TEST(EndTokens, ThatAreUnusedStayOutOfPrompts) {
+  auto vocabulary = TestVocabulary::byte_level();
+  const Token control = vocabulary.add("<x>", kControl);
+  vocabulary.set("eos_token_id", vocabulary.add("<x>", kUnused));
+  EXPECT_THAT(vocabulary.build().encode({{"<x>a", true}}), ElementsAre(control, 'a'));
+}
+
 TEST(Loading, SaysWhatItAssumes) {
   gguf::Metadata metadata = TestVocabulary::sentencepiece().set("add_eos_token", true).metadata();
   metadata.erase("tokenizer.ggml.token_type");

@@ -47,9 +47,7 @@ void make_control_if_bracketed(Token token, TokenTable& tokens) {
   const std::string_view spelling = tokens.spelling(token);
   const bool bracketed = (spelling.starts_with('<') && spelling.ends_with('>')) ||
                          (spelling.starts_with('[') && spelling.ends_with(']'));
-  if (bracketed && spelling.size() > 2 && tokens.type(token) != TokenType::kByte) {
-    tokens.make_control(token);
-  }
+  if (bracketed && spelling.size() > 2 && tokens.is_text(token)) tokens.make_control(token);
 }
 
 }  // namespace
