@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <map>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -47,7 +49,9 @@ std::vector<int32_t> decompose(std::string_view text) {
   }
   for (auto marks = characters.begin(); marks != characters.end();) {
     const auto end = std::find_if_not(marks, characters.end(), combining_class);
-    if (end - marks > 1) std::ranges::stable_sort(marks, end, {}, combining_class);
+    std::multimap<int, int32_t> by_class;  // Keeps the order within a class.
+    for (const int32_t mark : std::span(marks, end)) by_class.emplace(combining_class(mark), mark);
+    for (const auto& entry : by_class) *marks++ = entry.second;
     marks = std::find_if(end, characters.end(), combining_class);
   }
   return characters;

@@ -15,11 +15,13 @@ from safetensors.numpy import save_file
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
 
-WORDS = (
+PROSE = (
     "the quick Brown FOX isn't I'LL we'Ve it'ſ HTTPServer camelCase snake_case naïve Straße ǅ İı "
     "Привет мир Ελληνικά שלום مرحبا नमस्ते दुनिया สวัสดี 你好世界 日本語のカタカナ 한국어 Tiếng Việt "
     "7 42 1234567 3.14 ٣٤٥ ½ Ⅷ ２０ ... ?! -> /* */ // `x` $5 “so” ！。 😀 👩‍👩‍👧 🇩🇪 ▁ ▁x"
-).split() + ["e\u0301", "a\u0301\u0323", "\u1112\u1161\u11ab", "\u212b", "\ufeff", "\0", "\x04"]
+)
+WORDS = PROSE.split()
+WORDS += ["e\u0301", "a\u0301\u0323", "\u1112\u1161\u11ab", "\u212b", "\ufeff", "\0", "\x04"]
 GAPS = [" "] * 12 + ["", "", "  ", "    ", "\t", "\n", "\n\n", "\r\n", " \n ", "\r", "\v", "\f"]
 GAPS += ["\x1c", "\x85", "\xa0", "\u180e", "\u2003", "\u200b", "\u2028", "\u3000"]
 CONTROL = ["<s>", "</s>", "<unk>", "<|im_end|>"]

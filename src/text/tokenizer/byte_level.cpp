@@ -42,8 +42,8 @@ bool unspell(std::string_view spelling, std::string& out) {
   for (size_t index = 0; index < spelling.size(); ++index) {
     int character = static_cast<uint8_t>(spelling[index]);
     if (character >= 0x80) {
-      if (character_size(spelling[index]) != 2 || ++index == spelling.size()) return false;
-      character = (character & 0x1F) << 6 | (spelling[index] & 0x3F);
+      if (character_size(spelling[index]) != 2 || index + 1 == spelling.size()) return false;
+      character = (character & 0x1F) << 6 | (spelling[++index] & 0x3F);
     }
     if (kAlphabet.byte_of[character] < 0) return false;
     out += static_cast<char>(kAlphabet.byte_of[character]);
