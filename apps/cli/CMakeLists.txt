@@ -2,21 +2,15 @@ find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 pkg_check_modules(CLI_LIBRARIES REQUIRED IMPORTED_TARGET libedit libutf8proc)
 
-# Refusals in the place of what is declared and not yet written. The linker takes the real thing first.
-file(GLOB interim interim/*.cpp)
-add_library(cli_interim STATIC ${interim})
-target_link_libraries(cli_interim PRIVATE quern_base)
-
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(quern ${sources})
 target_include_directories(quern PRIVATE ${PROJECT_SOURCE_DIR}/apps)
-target_link_libraries(quern PRIVATE quern_engine quern_hub $<TARGET_NAME_IF_EXISTS:quern_conformance>
-                                    quern_text cli_interim CLI11::CLI11
+target_link_libraries(quern PRIVATE quern_engine quern_hub quern_conformance CLI11::CLI11
                                     nlohmann_json::nlohmann_json PkgConfig::CLI_LIBRARIES)
 set_source_files_properties(arguments.cpp PROPERTIES
   COMPILE_DEFINITIONS QUERN_VERSION="${PROJECT_VERSION}"
   # It runs once, on a few words, and CLI11 takes long to optimize.
-  COMPILE_OPTIONS -O0)
+  COMPILE_OPTIONS -O1)
 
 install(TARGETS quern)
 include(${PROJECT_SOURCE_DIR}/cmake/bundle.cmake)

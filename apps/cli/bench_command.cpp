@@ -1,3 +1,5 @@
+#include <sys/resource.h>
+
 #include <nlohmann/json.hpp>
 
 #include "base/machine.h"
@@ -22,9 +24,20 @@ std::string_view limit_name(const LimitShare& limit) {
   return limit.memory_bound ? "memory" : "arithmetic";
 }
 
+int64_t peak_resident_bytes() {
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+#ifdef __APPLE__
+  return usage.ru_maxrss;
+#else
+  return usage.ru_maxrss * 1024;
+#endif
+}
+
 struct Measurements {
   std::string model;
   std::string device;
+  int64_t peak_bytes = 0;
   Rates rates;
   std::vector<BenchResult> results;
 };
@@ -62,6 +75,7 @@ std::string as_json(const Measurements& measured) {
     json["avg_ts"] = result.mean;
     json["stddev_ts"] = result.deviation;
     json["samples_seconds"] = result.seconds;
+    json["peak_bytes"] = measured.peak_bytes;
     if (const std::optional<LimitShare> limit = share_of_limit(result, measured.rates)) {
       json["limit"] = limit_name(*limit);
       json["limit_share"] = limit->share;
@@ -89,6 +103,7 @@ class Bench final : public Command {
     const Options own = {
         Option("-r, --repetitions N", "(default: 3)", integer(repetitions_, 1)),
         Option("-o, --output FORM", "md (default) or json", choice(form_, {"md", "json"})),
+        Option("--limits", "measure the hardware's limits for the JSON too", assign(limits_)),
     };
     return model_.options() + lists + own;
   }
@@ -97,8 +112,10 @@ class Bench final : public Command {
     const std::vector<BenchTest> tests = this->tests();
     require_usage(!tests.empty(), "with -p 0 and -n 0 there is nothing to time");
     Measurements measured = measure(tests);
-    // Only now that the model has gone, so that this does not add to the peak of memory.
-    measured.rates = open_device(measured.device, model_.load.threads)->measure_rates();
+    if (limits_ || form_ != "json") {
+      // Only now that the model has gone: this takes much memory of its own.
+      measured.rates = open_device(measured.device, model_.load.threads)->measure_rates();
+    }
     print(form_ == "json" ? as_json(measured) : as_table(measured));
   }
 
@@ -128,6 +145,7 @@ class Bench final : public Command {
     for (const BenchTest& test : tests) {
       measured.results.push_back(run_bench(*engine, test, repetitions_, console_reporter()));
     }
+    measured.peak_bytes = peak_resident_bytes();
     return measured;
   }
 
@@ -137,6 +155,7 @@ class Bench final : public Command {
   std::vector<int> depths_;
   std::vector<int> parallels_;
   int repetitions_ = 3;
+  bool limits_ = false;
   std::string form_ = "md";
 };
 

@@ -21,8 +21,6 @@ class LineEditor {
   std::optional<std::string> read();
 
  private:
-  void set_paste_marks(bool on) const;
-
   FILE* screen_;
   std::unique_ptr<struct history, void (*)(struct history*)> history_;
   std::unique_ptr<editline, void (*)(editline*)> editor_;

@@ -41,11 +41,12 @@ class Logits final : public Command {
     require(!std::filesystem::equivalent(output_, file.path, absent) &&
                 std::filesystem::weakly_canonical(output_).extension() != ".gguf",
             "{} names a model; write the logits to a .npy file", quote(output_));
+    const int vocabulary = models::describe(file.gguf).vocabulary();
+    validate({.prompt = tokens_, .max_tokens = 0}, vocabulary, kMaxContext);
     const int chunk = chunk_ > 0 ? chunk_ : model_.load.step_tokens;
     const auto engine = file.load(logits_options(model_.load, tokens_.size(), chunk));
     LogitReader reader(*engine, tokens_);
 
-    const int vocabulary = engine->model().vocabulary();
     const std::string header = npy_header(tokens_.size(), vocabulary);
     const Reporter reporter = console_reporter();
     const DeferredStop so_that_no_part_is_left;

@@ -35,8 +35,7 @@ void handle_signals() {
     struct sigaction action{};
     sigaction(signal, nullptr, &action);
     if (action.sa_handler == SIG_IGN) continue;  // as under nohup
-    // No SA_RESTART: the line editor's read must return.
-    action.sa_flags = 0;
+    action.sa_flags = SA_RESTART;
     action.sa_handler = on_stop;
     sigaction(signal, &action, nullptr);
   }
