@@ -97,14 +97,18 @@ struct Strip {
   int64_t columns;
 };
 
-/// A block of activations, quantized to [-127, 127], with the sums that offsets need.
+/// The order 0, 2, 1, 3, 4, 6, 5, 7, ... in which a quad's bytes fall into 16-bit pairs.
+constexpr int paired(int group) { return (group & ~3) | (group & 1) << 1 | (group & 2) >> 1; }
+
+/// A block of activations, quantized to [-127, 127], with the sums that offsets need. Those are
+/// read two at a time, and are in `paired` order.
 template <int Block>
 struct Quantized {
   int8_t codes[Block];
   float scale;
   int16_t sums_of_16[Block / 16];
-  int16_t sums_of_32[std::max(Block / 32, 2)];  ///< read in pairs
-  int32_t centres[Block / 32];                  ///< -8 × sums_of_32
+  int16_t sums_of_32[std::max(Block / 32, 2)];
+  int32_t centres[Block / 32];  ///< -8 × the sum of each 32, in plain order
 };
 
 }  // namespace quern::cpu

@@ -37,7 +37,12 @@ struct Dot {
   static constexpr bool kShort = kCentre > 0 ||
                                  kScheme.group* largest_code(kScheme) * 127 <= INT16_MAX;
 
-  static Ints multiplier(Ints scale) { return kShort ? scale & 0xFFFF : scale; }
+  /// What `finish` needs to scale by one half of a pair of 16-bit numbers.
+  template <int Half>
+  static Ints multiplier(Shorts pair) {
+    const Words high = as<Words>(pair) << (Half == 0 ? 16 : 0);
+    return kShort ? as<Ints>(high >> 16) : as<Ints>(high) >> 16;
+  }
 
   static Ints start(Ints codes, Ints activations, const int32_t& centre) {
     return add(kCentre > 0 ? splat(centre) : Ints{}, codes, activations);
@@ -65,9 +70,12 @@ struct Dot {
       std::bit_floor<unsigned>(INT16_MAX / (2 * 127 * (kSlices > 1 ? 15 : largest_code(kScheme)))));
   static constexpr int kCentre = 0;
 
-  using Shorts = uint16_t __attribute__((vector_size(sizeof(Ints))));
-
-  static Ints multiplier(Ints scale) { return as<Ints>(as<Words>(scale) << 16) | (scale & 0xFFFF); }
+  template <int Half>
+  static Ints multiplier(Shorts pair) {
+    return [&]<int... Index>(std::integer_sequence<int, Index...>) {
+      return as<Ints>(__builtin_shufflevector(pair, pair, (Index / 2 * 2 + Half)...));
+    }(std::make_integer_sequence<int, 2 * kLanes>());
+  }
 
   static Ints start(Ints codes, Ints activations, const int32_t& /*centre*/) {
     return byte_products(codes, activations);

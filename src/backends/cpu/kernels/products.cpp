@@ -78,15 +78,15 @@ template <int Block>
 QUERN_KERNEL void quantize(std::span<const float> row, Quantized<Block>* out) {
   for (size_t first = 0; first < row.size(); first += Block, ++out) {
     out->scale = round_to_bytes<Block>(&row[first], out->codes);
-    for (int group = 0; group < Block / 16; ++group) {
-      int16_t sum = 0;
+    for (int unit = 0; unit < Block / 32; ++unit) {
+      int16_t halves[2] = {};
+      for (int half = 0; half < 2; ++half) {
 #pragma GCC unroll 1
-      for (int i = 0; i < 16; ++i) sum += out->codes[16 * group + i];
-      out->sums_of_16[group] = sum;
-    }
-    for (int group = 0; group < Block / 32; ++group) {
-      out->sums_of_32[group] = out->sums_of_16[2 * group] + out->sums_of_16[2 * group + 1];
-      out->centres[group] = -8 * out->sums_of_32[group];
+        for (int i = 0; i < 16; ++i) halves[half] += out->codes[32 * unit + 16 * half + i];
+        if (Block > 32) out->sums_of_16[paired(2 * unit + half)] = halves[half];
+      }
+      out->sums_of_32[paired(unit)] = halves[0] + halves[1];
+      out->centres[unit] = -8 * (halves[0] + halves[1]);
     }
   }
 }

@@ -167,8 +167,6 @@ class QuantizedProduct {
     }
   }
 
-  static Ints pair(Ints low, Ints high) { return (low & 0xFFFF) | as<Ints>(as<Words>(high) << 16); }
-
   static void read_factors(const SlabBlock& block, int vector, Factors& out) {
     if constexpr (kScheme.power_of_two) {
       // The two smallest powers are subnormal.
@@ -181,21 +179,18 @@ class QuantizedProduct {
       out.negated_offset = -load_f16(block.at(vector, kLayout.offsets_at, 2));
     }
     if constexpr (kGrouped) {
-      const auto number = [&](int index) {
+      // Bytes 0 and 2 of a quad make one pair, and bytes 1 and 3 the next.
+      const auto read_pair = [&](int index) {
         const std::byte* lines = block.at(vector, kLayout.factors_at, 4);
-        return read_quad<kLayout.factors>(lines, index / 4) >> index % 4 * 8 & 255;
+        return as<Shorts>(read_quad<kLayout.factors>(lines, index / 2)) >> index % 2 * 8 & 255;
       };
       QUERN_UNROLL
-      for (int group = 0; group < kLayout.groups; group += 2) {
-        const Ints even = number(group) - kScheme.scale_zero;
-        const Ints odd = number(group + 1) - kScheme.scale_zero;
-        out.multipliers[group] = Sum::multiplier(even);
-        out.multipliers[group + 1] = Sum::multiplier(odd);
-        if constexpr (kBias != 0) out.bias_pairs[group / 2] = pair(even * kBias, odd * kBias);
-        if constexpr (kScheme.offsets) {
-          const int index = kLayout.groups + group;
-          out.offset_pairs[group / 2] = pair(number(index), number(index + 1));
-        }
+      for (int i = 0; i < kPairs; ++i) {
+        const Shorts scales = read_pair(i) - uint16_t{kScheme.scale_zero};
+        out.multipliers[paired(2 * i)] = Sum::template multiplier<0>(scales);
+        out.multipliers[paired(2 * i + 1)] = Sum::template multiplier<1>(scales);
+        if constexpr (kBias != 0) out.bias_pairs[i] = as<Ints>(scales * uint16_t{kBias & 0xFFFF});
+        if constexpr (kScheme.offsets) out.offset_pairs[i] = as<Ints>(read_pair(kPairs + i));
       }
     }
   }
@@ -232,6 +227,7 @@ class QuantizedProduct {
   static void add_unit(const Factors* factors, const Inputs<Tokens>& inputs, int unit,
                        Totals<Tokens>& totals, auto codes) {
     Totals<Tokens> runs;
+    Inputs<Tokens> tile = inputs;
     QUERN_UNROLL
     for (int step = 0; step < Sum::kSlices * kUnitQuads; ++step) {
       const int slice = step / kUnitQuads;
@@ -239,19 +235,21 @@ class QuantizedProduct {
       const Ints weights[] = {codes(slice, quad, 0), codes(slice, quad, 1)};
       Ints activations{};
       for_each_sum<Tokens>([&](int token, int vector) {
-        const Input& input = *inputs.of[token];
-        if (vector == 0) activations = broadcast(input.codes + unit * kUnit + 4 * quad);
+        const Input*& input = tile.of[token];
+        // Or the compiler would spill the first slice's broadcasts to save them for the second.
+        if (step == kUnitQuads && vector == 0) asm("" : "+r"(input));
+        if (vector == 0) activations = broadcast(input->codes + unit * kUnit + 4 * quad);
         Ints& run = runs[token][vector];
         run = quad % Sum::kRunQuads == 0
-                  ? Sum::start(weights[vector], activations, input.centres[unit])
+                  ? Sum::start(weights[vector], activations, input->centres[unit])
                   : Sum::add(run, weights[vector], activations);
         pin(run);
       });
       if ((quad + 1) % Sum::kRunQuads != 0) continue;
       const int group = unit * (kUnit / kScheme.group) + 4 * quad / kScheme.group;
       for_each_sum<Tokens>([&](int token, int vector) {
-        const Ints multiplier =
-            kGrouped ? factors[vector].multipliers[group] : Sum::multiplier(splat(1));
+        const Ints multiplier = kGrouped ? factors[vector].multipliers[group]
+                                         : Sum::template multiplier<0>(Shorts{} + 1);
         Ints& total = totals[token][vector];
         total = Sum::finish(total, runs[token][vector], multiplier, slice);
       });

@@ -75,10 +75,10 @@ inline Ints add_short_products(Ints sum, Ints a, Ints b) {
 
 /// Multiplies unsigned by signed bytes, and adds neighbours into 16 bits.
 inline Ints byte_products(Ints codes, Ints activations) {
-  using Shorts = int16_t __attribute__((vector_size(sizeof(Ints))));
-  const Shorts pairs = as<Shorts>(activations);
-  const Shorts low = as<Shorts>(as<Words>(activations) << 8) >> 8;
-  return as<Ints>((as<Shorts>(codes) & 255) * low + (as<Shorts>(codes) >> 8) * (pairs >> 8));
+  using Signed = int16_t __attribute__((vector_size(sizeof(Ints))));
+  const Signed low = as<Signed>(as<Shorts>(activations) << 8) >> 8;
+  const Signed high = as<Signed>(activations) >> 8;
+  return as<Ints>((as<Signed>(codes) & 255) * low + (as<Signed>(codes) >> 8) * high);
 }
 
 }  // namespace quern::cpu::QUERN_TIER
