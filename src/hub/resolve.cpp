@@ -27,7 +27,7 @@ auto with_one_error_type(const Job& job) {
 
 // The variant that the name and the option agree on, or an empty one for the default.
 std::string wanted_variant(const std::string& named, const Options& options) {
-  const std::string type = lower_case(options.type);
+  std::string type = lower_case(options.type);
   if (named.empty() || named == kCheckpoint) return type;
   require(type.empty() || type == named, "the model's name asks for {}, but --type for {}",
           quote(named), quote(type));
@@ -195,7 +195,7 @@ std::vector<CachedModel> list() {
             entry.variant == kCheckpoint ? shelf.folder_of(entry) : shelf.path_of(entry);
       }
     }
-    std::ranges::stable_sort(models, {}, &CachedModel::name);
+    std::ranges::sort(models, {}, &CachedModel::name);
     return models;
   });
 }

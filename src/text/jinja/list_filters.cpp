@@ -30,24 +30,15 @@ Value follow(Value value, const Value& path) {
 
 // What `value` is sorted and told apart by.
 Value sort_key(const Value& value, const Value& path, const Value& case_sensitive) {
-  const Value key = follow(value, path);
+  Value key = follow(value, path);
   if (!key.is(Kind::String) || case_sensitive.truthy()) return key;
   return change_case(key.text(), Case::Lower);
 }
 
 Value sorted(const Values& items, const Value& path, const Value& case_sensitive, bool reverse) {
   Values keys;
-  Offsets order;
-  for (const Value& each : items) {
-    order.push_back(keys.size());
-    keys.push_back(sort_key(each, path, case_sensitive));
-  }
-  std::ranges::stable_sort(order, [&](size_t a, size_t b) {
-    return reverse ? less(keys[b], keys[a]) : less(keys[a], keys[b]);
-  });
-  Values out;
-  for (const size_t at : order) out.push_back(items[at]);
-  return Value(Kind::List, std::move(out));
+  for (const Value& each : items) keys.push_back(sort_key(each, path, case_sensitive));
+  return Value(Kind::List, sort_by(items, keys, reverse));
 }
 
 Value sort(const Value& self, const Arguments& arguments) {

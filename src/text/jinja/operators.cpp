@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <compare>
+#include <set>
 
 #include "base/error.h"
 #include "text/jinja/access.h"
@@ -160,6 +161,18 @@ bool equal(const Value& left, const Value& right) {
 }
 
 bool less(const Value& left, const Value& right) { return std::is_lt(compare(left, right)); }
+
+Values sort_by(const Values& items, const Values& keys, bool reverse) {
+  const auto before = [&](size_t a, size_t b) {
+    return reverse ? less(keys[b], keys[a]) : less(keys[a], keys[b]);
+  };
+  // A tree, unlike std::sort, is stable, and safe where NaNs make the order inconsistent.
+  std::multiset<size_t, decltype(before), Metered<size_t>> order(before);
+  for (size_t i = 0; i < items.size(); ++i) order.insert(i);
+  Values sorted;
+  for (const size_t i : order) sorted.push_back(items[i]);
+  return sorted;
+}
 
 Value truncate(const Value& number) {
   if (number.is_whole()) return number.integer();

@@ -29,6 +29,9 @@ Value apply(Operator op, Value left, const Value& right);
 bool equal(const Value& left, const Value& right);
 bool less(const Value& left, const Value& right);
 
+/// `items` in the order of their `keys`. Those with equal keys keep their order.
+Values sort_by(const Values& items, const Values& keys, bool reverse = false);
+
 /// A number's whole part.
 Value truncate(const Value& number);
 

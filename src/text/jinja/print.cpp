@@ -1,8 +1,6 @@
 #include "text/jinja/print.h"
 
-#include <algorithm>
 #include <cmath>
-#include <numeric>
 
 #include "base/error.h"
 #include "text/jinja/operators.h"
@@ -132,20 +130,16 @@ class JsonWriter {
 
   void write_members(const Value& value, int depth) {
     const bool object = value.is(Kind::Dict);
-    const Values& keys = value.collection().keys;
-    Offsets order(value.items().size());
-    std::iota(order.begin(), order.end(), 0);
-    if (object && style_.sort_keys) {
-      std::ranges::stable_sort(order, [&](size_t a, size_t b) { return less(keys[a], keys[b]); });
-    }
+    Values keys = value.collection().keys;
+    if (style_.sort_keys) keys = sort_by(keys, keys);
     out_.append(object ? "{" : "[", kPunctuation);
-    for (const size_t member : order) {
-      if (member != order.front()) out_.append(style_.item_separator);
+    for (size_t i = 0; i < value.items().size(); ++i) {
+      if (i > 0) out_.append(style_.item_separator);
       start_line(depth + 1);
-      if (object) write_key(keys[member]);
-      write(value.items()[member], depth + 1);
+      if (object) write_key(keys[i]);
+      write(object ? value.collection().get(keys[i]) : value.items()[i], depth + 1);
     }
-    if (!order.empty()) start_line(depth);
+    if (!value.items().empty()) start_line(depth);
     out_.append(object ? "}" : "]", kPunctuation);
   }
 

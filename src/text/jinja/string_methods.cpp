@@ -75,7 +75,7 @@ Value find(const Value& self, const Arguments& arguments) {
   const Offsets found = find_matches(text, needle.view(), 1, From);
   require(!Required || !found.empty(), "the substring is not found");
   if (found.empty()) return -1;
-  return count_characters({self.view().data(), text.data() + found[0]});
+  return count_characters({self.view().begin(), text.begin() + found[0]});
 }
 
 Value count(const Value& self, const Arguments& arguments) {
