@@ -136,11 +136,13 @@ TEST_P(SameAnswer, BesideSequencesThatComeAndGo) {
 TEST_P(SameAnswer, FromACacheThatWasForkedAndCutBack) {
   constexpr int kShared = 100;
   const Bits expected = alone();
-  Engine engine = load(2, 64, 2);
+  Engine engine = load(2, 64, 3);
   Sequence parent(engine);
   const std::vector<Token> detour = request(kShared).prompt + some_tokens(20, 1);
   logits_of(engine, parent, {.prompt = detour, .max_tokens = 2});
   Sequence child = parent.fork();
+  Sequence rival = parent.fork();  // writes other tokens into the middle of a shared page
+  logits_of(engine, rival, {.prompt = request(80).prompt + some_tokens(9, 2), .max_tokens = 0});
   for (Sequence* sequence : {&child, &parent}) {
     EXPECT_EQ(sequence->start(request(kPrompt, kShared)), kShared);
     EXPECT_EQ(first_difference(logits_of(engine, *sequence, request(kPrompt, kShared)), expected,

@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include <array>
 #include <map>
 #include <random>
 #include <set>
@@ -97,9 +98,9 @@ TEST(Manager, EverySequenceReadsBackWhatItWroteWhateverTheOthersDo) {
     std::set<int32_t> held;
     for (const auto& [each, expected] : written) {
       const auto pages = manager.pages(each);
-      std::vector<int> found;
+      std::vector<int> found(manager.length(each));
       for (int at = 0; at < manager.length(each); ++at) {
-        found.push_back(cache[pages[at / kPageTokens]][at % kPageTokens]);
+        found[at] = cache[pages[at / kPageTokens]][at % kPageTokens];
       }
       ASSERT_EQ(found, expected) << "turn " << turn;
       held.insert(pages.begin(), pages.end());
