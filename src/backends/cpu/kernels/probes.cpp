@@ -18,28 +18,27 @@ QUERN_KERNEL uint32_t read(std::span<const std::byte> bytes, int streams) {
   return sum_of(sum);
 }
 
+void step(Ints& chain, Ints codes) {
+#ifdef __AVX512VNNI__
+  chain = add_byte_products(chain, codes, codes);
+#else
+  chain = byte_products(codes, chain);
+#endif
+  pin(chain);
+}
+
 QUERN_KERNEL int64_t multiply() {
   constexpr int kRounds = 1 << 19;
   constexpr int kChains = 12;
   const Ints codes = lane_numbers() * 0x01020304;
-  // Unrolled throughout, so that the chains are registers.
-  Ints chains[kChains];
-  QUERN_UNROLL
-  for (int i = 0; i < kChains; ++i) chains[i] = codes + i;
-  for (int round = 0; round < kRounds; ++round) {
-    QUERN_UNROLL
-    for (Ints& chain : chains) {
-#ifdef __AVX512VNNI__
-      chain = add_byte_products(chain, codes, codes);
-#else
-      chain = byte_products(codes, chain);
-#endif
-    }
-  }
-  Ints all{};
-  QUERN_UNROLL
-  for (const Ints& chain : chains) all ^= chain;
-  [[maybe_unused]] const volatile int32_t kept = largest_of(all);
+  // The chains are arguments because g++ would store an array's elements in every round.
+  const auto run = [&](auto... chain) {
+    for (int round = 0; round < kRounds; ++round) (step(chain, codes), ...);
+    [[maybe_unused]] const volatile int32_t kept = largest_of((chain ^ ...));
+  };
+  [&]<int... Index>(std::integer_sequence<int, Index...>) {
+    run(codes + Index...);
+  }(std::make_integer_sequence<int, kChains>());
   return int64_t{kRounds} * kChains * sizeof(Ints);
 }
 

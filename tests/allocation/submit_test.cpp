@@ -1,0 +1,50 @@
+#include <gtest/gtest.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <new>
+
+#include "backends/cpu/cpu.h"
+#include "models/model.h"
+#include "support/tiny_model.h"
+
+namespace {
+std::atomic<int> allocations = 0;
+}
+
+[[gnu::noinline]] void* operator new(size_t bytes) {
+  ++allocations;
+  if (void* memory = std::malloc(bytes)) return memory;
+  throw std::bad_alloc();
+}
+[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
+[[gnu::noinline]] void operator delete(void* memory, size_t) noexcept { std::free(memory); }
+
+namespace quern {
+namespace {
+
+TEST(CpuSubmit, AllocatesNothingEvenTheFirstTime) {
+  for (const TinyModel& model :
+       {TinyModel{.architecture = "qwen2"}, TinyModel{"qwen3moe", 8, Format::Q8_0}}) {
+    const auto backend = cpu::make_backend("", 3);
+    const auto program =
+        backend->compile(models::describe(model.file(), {}).plan,
+                         {.tokens = 150, .outputs = 2, .spans = 2, .pages = 4}, {});
+    const std::vector<Token> tokens(150, 9);
+    const std::vector<int32_t> pages = {2, 0, 3, 1};
+    const std::vector<Span> spans = {{149, 0, std::span(pages).first(3)},
+                                     {1, 0, std::span(pages).last(1)}};
+    const std::vector<int> rows = {148, 149};
+    const std::vector<Sampling> sampling(
+        2,
+        {.settings = {.temperature = 1, .top_p = 0.9F, .repeat_penalty = 1.1F}, .recent = tokens});
+
+    ASSERT_GT(allocations.exchange(0), 0);
+    program->submit({tokens, spans, rows, sampling});
+    EXPECT_EQ(program->wait().size(), 2);
+    EXPECT_EQ(allocations, 0);
+  }
+}
+
+}  // namespace
+}  // namespace quern
