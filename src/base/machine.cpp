@@ -24,6 +24,30 @@ std::optional<double> quota_of(const std::filesystem::path& group) {
   return quota > 0 && period > 0 ? std::optional(quota / period) : std::nullopt;
 }
 
+std::optional<double> memory_limit_of(const std::filesystem::path& group) {
+  double bytes = 0;
+  const bool limited = std::ifstream(group / "memory.max") >> bytes ||
+                       std::ifstream(group / "memory.limit_in_bytes") >> bytes;
+  return limited ? std::optional(bytes) : std::nullopt;
+}
+
+std::optional<double> tightest_limit(const std::filesystem::path& root, auto limit_of) {
+  std::optional<double> tightest;
+  std::ifstream groups(root / "proc/self/cgroup");
+  for (std::string id, controllers, path; std::getline(groups, id, ':') &&
+                                          std::getline(groups, controllers, ':') &&
+                                          std::getline(groups, path);) {
+    const std::filesystem::path mount = root / "sys/fs/cgroup" / controllers;
+    for (auto group = std::filesystem::path(path).relative_path();; group = group.parent_path()) {
+      if (const auto limit = limit_of(mount / group)) {
+        tightest = std::min(*limit, tightest.value_or(*limit));
+      }
+      if (group.empty()) break;
+    }
+  }
+  return tightest;
+}
+
 Machine examine() {
   hwloc_topology_t topology = nullptr;
   require(hwloc_topology_init(&topology) == 0, "cannot examine the processor");
@@ -46,9 +70,10 @@ Machine examine() {
 
   hwloc_obj_t package = hwloc_get_obj_by_type(topology, HWLOC_OBJ_PACKAGE, 0);
   const char* name = package ? hwloc_obj_get_info_by_name(package, "CPUModel") : nullptr;
+  const double installed = static_cast<double>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
   return {.processor = name ? name : "unknown processor",
           .usable_cores = std::max(cores, 1),
-          .memory = static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE)};
+          .memory = static_cast<uint64_t>(std::min(installed, memory_limit().value_or(installed)))};
 }
 
 }  // namespace
@@ -59,20 +84,11 @@ const Machine& machine() {
 }
 
 std::optional<double> cpu_quota(const std::filesystem::path& root) {
-  std::optional<double> tightest;
-  std::ifstream groups(root / "proc/self/cgroup");
-  for (std::string id, controllers, path; std::getline(groups, id, ':') &&
-                                          std::getline(groups, controllers, ':') &&
-                                          std::getline(groups, path);) {
-    const std::filesystem::path mount = root / "sys/fs/cgroup" / controllers;
-    for (auto group = std::filesystem::path(path).relative_path();; group = group.parent_path()) {
-      if (const auto quota = quota_of(mount / group)) {
-        tightest = std::min(*quota, tightest.value_or(*quota));
-      }
-      if (group.empty()) break;
-    }
-  }
-  return tightest;
+  return tightest_limit(root, quota_of);
+}
+
+std::optional<double> memory_limit(const std::filesystem::path& root) {
+  return tightest_limit(root, memory_limit_of);
 }
 
 }  // namespace quern

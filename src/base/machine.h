@@ -11,6 +11,7 @@ struct Machine {
   std::string processor;
   /// Physical cores that this process may run on, and no more than its CPU quota pays for.
   int usable_cores = 1;
+  /// Bytes installed, or the control group's limit if that is less.
   uint64_t memory = 0;
 };
 
@@ -19,5 +20,7 @@ const Machine& machine();
 /// The tightest CPU quota, in cores, of this process's control group and its ancestors (version 1
 /// or 2). `root` is where /proc and /sys are found.
 std::optional<double> cpu_quota(const std::filesystem::path& root = "/");
+/// The same for memory, in bytes.
+std::optional<double> memory_limit(const std::filesystem::path& root = "/");
 
 }  // namespace quern

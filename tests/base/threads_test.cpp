@@ -73,5 +73,16 @@ TEST(CpuQuota, ReadsVersionOne) {
   EXPECT_EQ(cpu_quota(root.path()), 3);
 }
 
+TEST(MemoryLimit, IsReadInBothVersions) {
+  const TempDir root;
+  root.write("proc/self/cgroup", "5:memory:/box\n0::/pod\n");
+  root.write("sys/fs/cgroup/pod/memory.max", "max\n");
+  EXPECT_EQ(memory_limit(root.path()), std::nullopt);
+  root.write("sys/fs/cgroup/memory/box/memory.limit_in_bytes", "4294967296\n");
+  EXPECT_EQ(memory_limit(root.path()), 0x1p32);
+  root.write("sys/fs/cgroup/pod/memory.max", "2147483648\n");
+  EXPECT_EQ(memory_limit(root.path()), 0x1p31);
+}
+
 }  // namespace
 }  // namespace quern
