@@ -18,9 +18,9 @@ using nlohmann::json;
 constexpr int64_t kMaxValues = 1 << 20;
 
 json parse(std::string_view text, std::string_view name, int scale) {
-  const auto opens_value = [](char c) { return c == ',' || c == '[' || c == '{'; };
+  const auto opens_value = [](char c) { return c == ',' || c == ':' || c == '[' || c == '{'; };
   require(std::ranges::count_if(text, opens_value) <= kMaxValues * scale,
-          "{} has more than the limit of {} values", name, kMaxValues * scale);
+          "{} has more than the limit of {} keys and values", name, kMaxValues * scale);
   try {
     return json::parse(text);
   } catch (const json::exception& error) {

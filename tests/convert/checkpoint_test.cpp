@@ -45,7 +45,7 @@ TEST(Safetensors, NamesTheCauseOfEachDamage) {
       {one(pair, 9), "1 bytes after its last tensor"},
       {safetensors_file("{", ""), "not valid JSON"},
       {safetensors_file("[]", ""), "not a JSON object"},
-      {safetensors_file(std::string(2 << 20, '['), ""), "limit of 1048576 values"},
+      {safetensors_file(std::string(2 << 20, '['), ""), "limit of 1048576 keys and values"},
       {safetensors_file(R"({"t": 1})", ""), "\"t\" must be an object"},
       {one(R"("shape": [2])"), "\"data_offsets\" is missing"},
       {one(R"("shape": [2], "data_offsets": [8, 0])"), "not a range"},

@@ -31,7 +31,9 @@ void add_scalar_and_arrays(Metadata& metadata, T value) {
 TEST(Writer, KeepsEveryKindOfValueAndShape) {
   const TempDir folder;
   File file;
-  const auto add = [&](auto... values) { (add_scalar_and_arrays(file.metadata, values), ...); };
+  const auto add = [&](const auto&... values) {
+    (add_scalar_and_arrays(file.metadata, values), ...);
+  };
   add(uint8_t{200}, int8_t{-3}, uint16_t{60000}, int16_t{-300}, 4'000'000'000U, -7, 0.25F, true,
       std::string("a\0b", 3), UINT64_MAX, INT64_MIN, 1e300);
   file.metadata.set("general.alignment", 24U);
