@@ -119,11 +119,13 @@ std::string as_text(const ModelFile& file, const Facts& facts, bool all) {
     metadata.push_back({shown(std::string_view(key)), shown(to_json(value))});
   }
   std::vector<Row> formats;
+  formats.reserve(facts.formats.size());
   for (const Facts::FormatUse& use : facts.formats) {
     formats.push_back({std::string(info(use.format).name), fmt::format("{} tensors", use.tensors),
                        format_bytes(use.bytes)});
   }
   std::vector<Row> tensors;
+  tensors.reserve(file.gguf.tensors.size());
   for (const auto& [name, tensor] : file.gguf.tensors) {
     tensors.push_back({shown(std::string_view(name)), std::string(info(tensor.format).name),
                        shown(tensor.shape)});
