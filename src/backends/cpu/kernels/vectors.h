@@ -8,7 +8,9 @@
 /// Everything that a kernel calls is inlined into it. Besides being fast, that leaves the linker no
 /// shared inline function in this tier's instructions to hand to another.
 #define QUERN_KERNEL [[gnu::flatten, gnu::noinline]]
-#ifdef __clang__
+#ifdef QUERN_SANITIZED
+#define QUERN_UNROLL  // with a check on every access, the tiles would take minutes to compile
+#elif defined(__clang__)
 #define QUERN_UNROLL _Pragma("unroll")
 #else
 #define QUERN_UNROLL _Pragma("GCC unroll 16")
