@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <numeric>
+#include <tuple>
 
 #include "backends/reference/arithmetic.h"
 
@@ -12,8 +13,9 @@ namespace {
 std::vector<int> ranking(std::span<const double> scores) {
   std::vector<int> order(scores.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, [&](int a, int b) {
-    return scores[a] > scores[b] || (std::isnan(scores[b]) && !std::isnan(scores[a]));
+  std::ranges::sort(order, {}, [&](int id) {
+    const bool last = std::isnan(scores[id]);
+    return std::tuple(last, last ? 0 : -scores[id], id);
   });
   return order;
 }

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <functional>
+#include <utility>
 #include <vector>
 
 #include "plan/step.h"
@@ -40,7 +40,7 @@ std::vector<Candidate> rank(std::span<const float> logits, const Sampling& sampl
     const float logit = penalize(logits[token], counts[token], sampling.settings);
     if (allows(sampling.mask, token) && std::isfinite(logit)) ranked.push_back({token, logit});
   }
-  std::ranges::stable_sort(ranked, std::greater(), &Candidate::logit);
+  std::ranges::sort(ranked, {}, [](const Candidate& c) { return std::pair(-c.logit, c.token); });
   return ranked;
 }
 
