@@ -18,6 +18,8 @@ from pathlib import Path
 from bench_chart import chart
 from bench_results import FIRST_TOKEN, QUERN, Results, Sample, tables
 
+IK_TUNED = "-rtr 1 -fa 0 -thp 1 -mqkv 1 -muge 1"
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -34,7 +36,7 @@ def speed_trials(options: argparse.Namespace, model: str, prompt: int, tokens: i
     trials = [Trial(test, QUERN, "", [options.quern, "bench", model, *ours.split()])]
     for engine, program, fixed, settings in [
         ("llama.cpp", options.llama, "-mmp 0", ["-fa 1", "-fa 0"]),
-        ("ik_llama.cpp", options.ik, "-mmp 0 -fa 1", ["-rtr 0", "-rtr 1"]),
+        ("ik_llama.cpp", options.ik, "-mmp 0", ["-rtr 0", "-rtr 1", IK_TUNED]),
     ]:
         for setting in settings if program else []:
             flags = f"{shared} {fixed} {setting}".split()
