@@ -34,6 +34,33 @@ int64_t peak_resident_bytes() {
 #endif
 }
 
+std::string limit_text(const std::optional<LimitShare>& limit) {
+  return limit ? fmt::format("{:.0f}% of {}", limit->share * 100, limit_name(*limit)) : "none";
+}
+
+std::string profile_table(const BenchResult& result, const Rates& rates) {
+  double total = 0;
+  for (const ProfileEntry& entry : result.profile) total += entry.seconds;
+  std::vector<Row> rows = {{"operation", "count", "µs each", "of the step", "MB each", "GMAC each",
+                            "share of the limit"}};
+  for (const auto& [name, count, seconds, work, kernels] : result.profile) {
+    const auto each = [times = count](double amount) {
+      return fmt::format("{:.2f}", amount / times);
+    };
+    const auto part = [&](double time) { return fmt::format("{:.1f}%", 100 * time / total); };
+    const bool counted = work.bytes > 0;
+    rows.push_back({name, std::to_string(count), each(seconds * 1e6), part(seconds),
+                    counted ? each(work.bytes / 1e6) : "", counted ? each(work.macs / 1e9) : "",
+                    counted ? limit_text(share_of_limit(work, seconds, rates)) : ""});
+    if (kernels.size() < 2) continue;
+    for (const auto& [kernel, time] : kernels) {
+      rows.push_back({"  " + kernel, "", each(time * 1e6), part(time), "", "", ""});
+    }
+  }
+  return fmt::format("\nThe last step of {}, {:.3f} ms:\n\n", test_name(result.test), total * 1e3) +
+         format_table(rows, "<>>>>>>", true);
+}
+
 struct Measurements {
   std::string model;
   std::string device;
@@ -45,17 +72,18 @@ struct Measurements {
 std::string as_table(const Measurements& measured) {
   std::vector<Row> rows = {{"test", "device", "tokens/s", "share of the limit"}};
   for (const BenchResult& result : measured.results) {
-    const std::optional<LimitShare> limit = share_of_limit(result, measured.rates);
-    rows.push_back(
-        {test_name(result.test), measured.device,
-         fmt::format("{:.2f} ± {:.2f}", result.mean, result.deviation),
-         limit ? fmt::format("{:.0f}% of {}", limit->share * 100, limit_name(*limit)) : "none"});
+    rows.push_back({test_name(result.test), measured.device,
+                    fmt::format("{:.2f} ± {:.2f}", result.mean, result.deviation),
+                    limit_text(share_of_limit(result, measured.rates))});
   }
   std::string text = format_table(rows, "<<>>", true);
   if (measured.rates.bytes_per_second > 0) {
     text +=
         fmt::format("\nMeasured limits: memory {:.1f} GB/s, arithmetic {:.0f} GMAC/s\n",
                     measured.rates.bytes_per_second / 1e9, measured.rates.macs_per_second / 1e9);
+  }
+  for (const BenchResult& result : measured.results) {
+    if (!result.profile.empty()) text += profile_table(result, measured.rates);
   }
   return text;
 }
@@ -82,6 +110,13 @@ std::string as_json(const Measurements& measured) {
       json["limit_bytes_per_second"] = measured.rates.bytes_per_second;
       json["limit_macs_per_second"] = measured.rates.macs_per_second;
     }
+    for (const ProfileEntry& entry : result.profile) {
+      json["profile"].push_back({{"operation", entry.name},
+                                 {"count", entry.count},
+                                 {"seconds", entry.seconds},
+                                 {"bytes", entry.work.bytes},
+                                 {"macs", entry.work.macs}});
+    }
   }
   return all.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }
@@ -104,6 +139,7 @@ class Bench final : public Command {
         Option("-r, --repetitions N", "(default: 3)", integer(repetitions_, 1)),
         Option("-o, --output FORM", "md (default) or json", choice(form_, {"md", "json"})),
         Option("--limits", "measure the hardware's limits for the JSON too", assign(limits_)),
+        Option("--profile", "time each operation of each test's last step", assign(profile_)),
     };
     return model_.options() + lists + own;
   }
@@ -144,6 +180,9 @@ class Bench final : public Command {
     Measurements measured{.model = file.path, .device = engine->backend().name()};
     for (const BenchTest& test : tests) {
       measured.results.push_back(run_bench(*engine, test, repetitions_, console_reporter()));
+      std::vector<ProfileEntry>& profile = measured.results.back().profile;
+      require(!profile_ || !profile.empty(), "{} does not time its operations", measured.device);
+      if (!profile_) profile.clear();
     }
     measured.peak_bytes = peak_resident_bytes();
     return measured;
@@ -156,6 +195,7 @@ class Bench final : public Command {
   std::vector<int> parallels_;
   int repetitions_ = 3;
   bool limits_ = false;
+  bool profile_ = false;
   std::string form_ = "md";
 };
 

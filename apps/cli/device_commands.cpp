@@ -13,6 +13,7 @@ class Devices final : public Command {
   Options options() override { return {}; }
 
   void run() override {
+    open_device("auto", 1, console_reporter());  // says why it passes over a GPU
     std::vector<Row> rows;
     for (const std::string& name : device_names()) {
       rows.push_back({name, open_device(name)->description() + (rows.empty() ? " (default)" : "")});

@@ -1,1 +1,5 @@
 quern_room(engine USES models state text cpu reference)
+if(QUERN_HAS_CUDA)
+  target_link_libraries(quern_engine PRIVATE quern_cuda)
+  set_source_files_properties(devices.cpp PROPERTIES COMPILE_DEFINITIONS QUERN_HAS_CUDA)
+endif()

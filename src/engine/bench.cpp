@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "base/error.h"
-#include "engine/stopwatch.h"
+#include "base/stopwatch.h"
 
 namespace quern {
 namespace {
@@ -114,6 +114,7 @@ BenchResult run_bench(Engine& engine, const BenchTest& test, int repetitions,
     result.mean += tokens / result.seconds.back() / repetitions;
     reporter.progress("measuring", done, repetitions);
   }
+  result.profile = engine.profile();
   double squares = 0;
   for (const double seconds : result.seconds)
     squares += std::pow(tokens / seconds - result.mean, 2);
@@ -122,12 +123,16 @@ BenchResult run_bench(Engine& engine, const BenchTest& test, int repetitions,
 }
 
 std::optional<LimitShare> share_of_limit(const BenchResult& result, const Rates& rates) {
-  if (rates.bytes_per_second <= 0 || rates.macs_per_second <= 0) return std::nullopt;
-  const double reading = result.work.bytes / rates.bytes_per_second;
-  const double computing = result.work.macs / rates.macs_per_second;
   const BenchTest& test = result.test;
   const double tokens = static_cast<double>(test.prompt + test.generated) * test.parallel;
-  return LimitShare{result.mean * std::max(reading, computing) / tokens, reading > computing};
+  return share_of_limit(result.work, tokens / result.mean, rates);
+}
+
+std::optional<LimitShare> share_of_limit(const Work& work, double seconds, const Rates& rates) {
+  if (rates.bytes_per_second <= 0 || rates.macs_per_second <= 0) return std::nullopt;
+  const double reading = work.bytes / rates.bytes_per_second;
+  const double computing = work.macs / rates.macs_per_second;
+  return LimitShare{std::max(reading, computing) / seconds, reading > computing};
 }
 
 }  // namespace quern

@@ -21,10 +21,11 @@ struct BenchTest {
 
 struct BenchResult {
   BenchTest test;
-  std::vector<double> seconds;  ///< of each repetition
-  double mean = 0;              ///< tokens a second, over all sequences
-  double deviation = 0;         ///< of those rates
-  Work work;                    ///< of one repetition
+  std::vector<double> seconds;        ///< of each repetition
+  double mean = 0;                    ///< tokens a second, over all sequences
+  double deviation = 0;               ///< of those rates
+  Work work;                          ///< of one repetition
+  std::vector<ProfileEntry> profile;  ///< of its last step
 };
 
 /// Options that set aside just what the tests need.
@@ -43,5 +44,6 @@ struct LimitShare {
 
 /// None if the device has no limit to speak of.
 std::optional<LimitShare> share_of_limit(const BenchResult& result, const Rates& rates);
+std::optional<LimitShare> share_of_limit(const Work& work, double seconds, const Rates& rates);
 
 }  // namespace quern

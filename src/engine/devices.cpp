@@ -7,6 +7,9 @@
 #include <cctype>
 
 #include "backends/cpu/cpu.h"
+#ifdef QUERN_HAS_CUDA
+#include "backends/cuda/cuda.h"
+#endif
 #include "backends/reference/reference.h"
 #include "base/error.h"
 #include "base/thread_pool.h"
@@ -19,10 +22,15 @@ struct Kind {
   std::string_view name;
   std::vector<std::string> (*variants)();  ///< that this machine has, best first
   std::unique_ptr<Backend> (*open)(std::string_view variant, int threads);
+  /// Why hardware that is there cannot be used, if so.
+  std::string (*obstacle)() = [] { return std::string(); };
 };
 
 /// Best first.
 constexpr auto kKinds = std::to_array<Kind>({
+#ifdef QUERN_HAS_CUDA
+    {"cuda", cuda::available_paths, cuda::make_backend, cuda::obstacle},
+#endif
     {"cpu", cpu::available_tiers, cpu::make_backend},
     {"reference", [] { return std::vector<std::string>{""}; },
      [](std::string_view, int threads) { return reference::make_backend(threads); }},
@@ -42,12 +50,18 @@ std::vector<std::string> device_names() {
   return names;
 }
 
-std::unique_ptr<Backend> open_device(std::string_view name, int threads) {
+std::unique_ptr<Backend> open_device(std::string_view name, int threads, const Reporter& reporter) {
   require(threads >= 0 && threads <= kMaxThreads, "cannot use {} threads; the limit is {}", threads,
           kMaxThreads);
   std::string wanted(name);
   for (char& letter : wanted) letter = std::tolower(static_cast<unsigned char>(letter));
   for (const Kind& kind : kKinds) {
+    // Waking a GPU's driver takes long, so kinds that are not asked for are left alone.
+    if (wanted != "auto" && !wanted.starts_with(kind.name)) continue;
+    if (const std::string obstacle = kind.obstacle(); !obstacle.empty()) {
+      require(wanted == "auto", "device {} is not available: {}", quote(name), obstacle);
+      reporter.note(fmt::format("{} is not used: {}", kind.name, obstacle));
+    }
     for (const std::string& variant : kind.variants()) {
       if (wanted == "auto" || wanted == kind.name || wanted == full_name(kind, variant)) {
         return kind.open(variant, threads);

@@ -14,6 +14,7 @@ std::vector<std::string> device_names();
 
 /// Opens "auto", a kind such as "cpu", or one of `device_names`, in any letter case. A device that
 /// is missing is an error. With 0 `threads`, the device chooses.
-std::unique_ptr<Backend> open_device(std::string_view name, int threads = 0);
+std::unique_ptr<Backend> open_device(std::string_view name, int threads = 0,
+                                     const Reporter& reporter = {});
 
 }  // namespace quern

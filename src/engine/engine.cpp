@@ -1,7 +1,6 @@
 #include "engine/engine.h"
 
 #include "base/error.h"
-#include "base/machine.h"
 #include "engine/devices.h"
 
 namespace quern {
@@ -9,10 +8,16 @@ namespace {
 
 Sizing fit(const models::Model& model, const LoadOptions& options, const Backend& backend,
            const Reporter& reporter) {
-  const Sizing sizing = choose_sizes(model, options, backend.best_step_tokens(model.plan),
-                                     machine().memory, reporter);
-  check_memory(sizing, machine().memory);
+  const Room room = backend.room();
+  const Sizing sizing =
+      choose_sizes(model, options, backend.best_step_tokens(model.plan), room.bytes, reporter);
+  check_memory(sizing, room);
   return sizing;
+}
+
+StepShape shape_of(const Step& step) {
+  return {static_cast<int>(step.spans.size()),
+          static_cast<int>(step.tokens.size() / step.spans.size()), step.spans[0].first_position};
 }
 
 }  // namespace
@@ -20,7 +25,7 @@ Sizing fit(const models::Model& model, const LoadOptions& options, const Backend
 Engine::Engine(const gguf::File& file, const LoadOptions& options, const Reporter& reporter)
     : model_(models::describe(file, reporter)),
       default_sampler_(quern::default_sampler(file.metadata, reporter)),
-      backend_(open_device(options.device, options.threads)),
+      backend_(open_device(options.device, options.threads, reporter)),
       sizing_(fit(model_, options, *backend_, reporter)),
       scheduler_({sizing_.capacity, sizing_.context, model_.vocabulary(), model_.logits()}),
       program_(backend_->compile(model_.plan, sizing_.capacity, reporter)) {}
@@ -32,11 +37,16 @@ std::span<const Event> Engine::advance() {
   while (const std::optional<Scheduler::Batch> batch = scheduler_.next()) {
     for (const auto& [from, to] : batch->copies) program_->copy_page(from, to);
     program_->submit(batch->step);
+    last_shape_ = shape_of(batch->step);
   }
   std::span<const Event> events;
   if (scheduler_.in_flight() > 0) events = scheduler_.complete(program_->wait());
   failed_ = false;
   return events;
+}
+
+std::vector<ProfileEntry> Engine::profile() const {
+  return profile_of(model_.plan, sizing_.capacity, last_shape_, program_->timings());
 }
 
 }  // namespace quern

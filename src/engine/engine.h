@@ -4,6 +4,7 @@
 #include <span>
 #include <utility>
 
+#include "engine/profile.h"
 #include "engine/request.h"
 #include "engine/scheduler.h"
 #include "engine/sizing.h"
@@ -32,6 +33,9 @@ class Engine {
   /// fails.
   std::span<const Event> advance();
 
+  /// Where the time of the last step went. Its work is counted as if its sequences were alike.
+  std::vector<ProfileEntry> profile() const;
+
  private:
   friend class Sequence;
 
@@ -41,6 +45,7 @@ class Engine {
   Sizing sizing_;
   Scheduler scheduler_;  // outlives the program, which may still be writing logits into it
   std::unique_ptr<Program> program_;
+  StepShape last_shape_;
   bool failed_ = false;
 };
 

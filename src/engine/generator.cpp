@@ -4,7 +4,7 @@
 #include <random>
 
 #include "base/error.h"
-#include "engine/stopwatch.h"
+#include "base/stopwatch.h"
 
 namespace quern {
 namespace {

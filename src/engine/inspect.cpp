@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "base/machine.h"
 #include "engine/devices.h"
 #include "engine/work.h"
 
@@ -46,9 +45,9 @@ std::string line_of(const Plan& plan, const Operation& operation) {
 Facts::Runnable inspect_model(const gguf::File& file, const LoadOptions& options,
                               const Reporter& reporter) {
   const models::Model model = models::describe(file, reporter);
-  const int step_tokens =
-      open_device(options.device, options.threads)->best_step_tokens(model.plan);
-  const Sizing sizing = choose_sizes(model, options, step_tokens, machine().memory, reporter);
+  const std::unique_ptr<Backend> device = open_device(options.device, options.threads);
+  const Sizing sizing = choose_sizes(model, options, device->best_step_tokens(model.plan),
+                                     device->room().bytes, reporter);
   Facts::Runnable facts = {
       .layers = model.layers,
       .vocabulary = model.vocabulary(),

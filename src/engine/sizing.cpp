@@ -87,12 +87,13 @@ Sizing choose_sizes(const models::Model& model, const LoadOptions& options, int 
   return sizes_for(model, options, best_step_tokens, context);
 }
 
-void check_memory(const Sizing& sizing, uint64_t memory) {
+void check_memory(const Sizing& sizing, const Room& room) {
+  const uint64_t memory = room.bytes;
   const MemoryNeed& need = sizing.memory;
   if (need.total() <= memory) return;
-  fail("the model needs {} ({} of weights, {} of cache, {} of buffers), but memory holds {}; {}",
+  fail("the model needs {} ({} of weights, {} of cache, {} of buffers), but {} holds {}; {}",
        format_bytes(need.total()), format_bytes(need.weights), format_bytes(need.cache),
-       format_bytes(need.buffers), format_bytes(memory),
+       format_bytes(need.buffers), room.name, format_bytes(memory),
        need.weights > memory       ? "use a smaller model or quantization"
        : need.buffers > need.cache ? "feed fewer tokens a step"
                                    : "lower the context with -c");

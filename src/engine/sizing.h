@@ -51,6 +51,6 @@ Sizing choose_sizes(const models::Model& model, const LoadOptions& options, int 
                     uint64_t memory, const Reporter& reporter = {});
 
 /// Throws, with the bytes, if the model does not fit.
-void check_memory(const Sizing& sizing, uint64_t memory);
+void check_memory(const Sizing& sizing, const Room& room);
 
 }  // namespace quern

@@ -57,10 +57,17 @@ struct Counter {
 
 }  // namespace
 
-Work step_work(const Plan& plan, const Capacity& capacity, const StepShape& step) {
+Work operation_work(const Plan& plan, const Capacity& capacity, const StepShape& step,
+                    const Operation& operation) {
   Counter counter = {plan, capacity, step};
-  for (const Operation& operation : plan.operations) std::visit(counter, operation);
+  std::visit(counter, operation);
   return counter.work;
+}
+
+Work step_work(const Plan& plan, const Capacity& capacity, const StepShape& step) {
+  Work work;
+  for (const Operation& each : plan.operations) work += operation_work(plan, capacity, step, each);
+  return work;
 }
 
 }  // namespace quern

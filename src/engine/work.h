@@ -24,6 +24,8 @@ struct StepShape {
 };
 
 /// Tokens are taken to choose their experts at random.
+Work operation_work(const Plan& plan, const Capacity& capacity, const StepShape& step,
+                    const Operation& operation);
 Work step_work(const Plan& plan, const Capacity& capacity, const StepShape& step);
 
 }  // namespace quern

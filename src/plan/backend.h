@@ -3,7 +3,10 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
+#include <vector>
 
+#include "base/machine.h"
 #include "base/report.h"
 #include "plan/plan.h"
 #include "plan/step.h"
@@ -33,6 +36,13 @@ int64_t page_bytes(const Plan& plan, const Capacity& capacity);
 /// Steps that may be submitted and not yet waited for.
 constexpr int kStepsInFlight = 2;
 
+/// The time that a step spent on one operation, or on one of its kernels.
+struct Timing {
+  int operation = 0;        ///< an index into the plan's
+  std::string_view kernel;  ///< empty for the whole operation
+  double seconds = 0;
+};
+
 /// A plan made ready for one device, with its weights and state. One caller at a time.
 class Program {
  public:
@@ -48,12 +58,21 @@ class Program {
 
   /// Queues a copy of a page of every cache, so that two sequences can part in the middle of it.
   virtual void copy_page(int from, int to) = 0;
+
+  /// Of the last step that was submitted. Empty if the back end keeps no time.
+  virtual std::vector<Timing> timings() const { return {}; }
 };
 
 /// What the hardware can do, as measured. Benchmarks state their share of it.
 struct Rates {
   double bytes_per_second = 0;  ///< reading memory
   double macs_per_second = 0;   ///< multiply-adds, on the units that quantized products use
+};
+
+/// What a program's weights, cache and buffers have to fit in.
+struct Room {
+  uint64_t bytes = 0;
+  std::string_view name = "memory";
 };
 
 class Backend {
@@ -64,6 +83,7 @@ class Backend {
   virtual std::string name() const = 0;
   /// The hardware, for people.
   virtual std::string description() const = 0;
+  virtual Room room() const { return {machine().memory}; }
   /// The tokens in a step beyond which a prompt is read no faster.
   virtual int best_step_tokens(const Plan& plan) const = 0;
   /// Takes about a second. All zero where there is no limit to speak of.

@@ -56,10 +56,14 @@ std::vector<ValueId> values_written(const Operation& operation) {
   return std::visit([](const auto& op) { return writes(op); }, operation);
 }
 
-BufferAssignment assign_buffers(const Plan& plan) {
+BufferAssignment assign_buffers(const Plan& plan, std::span<const LateRead> late_reads) {
   std::vector<size_t> last_use(plan.values.size());
   for (size_t i = 0; i < plan.operations.size(); ++i) {
     for (const ValueId id : values_read(plan.operations[i])) last_use[static_cast<size_t>(id)] = i;
+  }
+  for (const auto& [id, operation] : late_reads) {
+    size_t& last = last_use[static_cast<size_t>(id)];
+    last = std::max(last, operation);
   }
   for (const ValueId id : plan.outputs) last_use[static_cast<size_t>(id)] = plan.operations.size();
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -49,6 +50,11 @@ struct BufferAssignment {
   std::vector<Value> buffers;
   std::vector<int> buffer_of;  ///< by value
 };
-BufferAssignment assign_buffers(const Plan& plan);
+/// A back end that fuses operations reads some values later than the plan says.
+struct LateRead {
+  ValueId value;
+  size_t operation;
+};
+BufferAssignment assign_buffers(const Plan& plan, std::span<const LateRead> late_reads = {});
 
 }  // namespace quern

@@ -172,6 +172,19 @@ TEST_F(Cli, BenchRunsEachTestOfItsLists) {
               AllOf(HasSubstr("share of the limit"), HasSubstr("| tg4 @ d3 x2 | reference |")));
 }
 
+TEST_F(Cli, BenchProfilesEachOperation) {
+  const Arguments bench = {"bench", model, "-p", "0", "-n", "2", "--parallel", "3", "--profile"};
+  const Json profile = Json::parse(output(bench + Arguments{"-o", "json"})).at(0).at("profile");
+  std::map<std::string, Json> entries;
+  for (const Json& entry : profile) entries[entry.at("operation")] = entry;
+  const Json& ffn = entries.at("ffn f32 64 to 96");
+  EXPECT_EQ(ffn.at("count"), 2);
+  EXPECT_EQ(ffn.at("bytes"), 2 * 3 * 64 * 96 * 4);
+  EXPECT_EQ(ffn.at("macs"), 2 * 3 * 64 * 96 * 3);
+  EXPECT_GT(ffn.at("seconds"), 0);
+  EXPECT_THAT(output(bench), ContainsRegex(R"(\| attention +\| +2 \|[^\n]*% of )"));
+}
+
 TEST_F(Cli, InspectShowsWhatAFileHoldsAndNeeds) {
   EXPECT_THAT(output({"inspect", model}),
               AllOf(ContainsRegex("llama.block_count +2\n"), ContainsRegex("f32 +21 tensors"),

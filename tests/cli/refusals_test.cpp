@@ -62,7 +62,7 @@ TEST_F(Cli, WhatCannotBeDoneEndsWithStatusOne) {
       {{"run", model, "-f", home.path()}, "directory"},
       {{"run", model, "-f", home.write("latin1", "a\ncaf\xE9")}, "line 2 of"},
       {{"run", model, "-f", home.write("utf16", std::string("a\0b\0", 4))}, "UTF-16"},
-      {{"run", model, "-p", "a", "--device", "cuda"}, "cuda"},
+      {{"run", model, "-p", "a", "--device", "cuda:z80"}, "cuda:z80"},
       {{"run", model, "--raw", "-p", std::string(600, 'a')}, "602"},
       {{"run", model, "--raw", "-p", "abcdefgh", "-c", "7"}, " 7"},
       {{"template", model, "--request", home.write("bad.json", "{")}, "JSON"},

@@ -1,5 +1,6 @@
 #include <gmock/gmock.h>
 
+#include "backends/cpu/cpu.h"
 #include "engine/devices.h"
 #include "engine/engine.h"
 #include "engine/inspect.h"
@@ -26,8 +27,9 @@ TEST(Devices, OpenByTheirOwnNamesAndNeverFallBack) {
   const std::vector<std::string> names = device_names();
   for (const std::string& name : names) EXPECT_EQ(open_device(name, 1)->name(), name);
   EXPECT_EQ(open_device("auto", 1)->name(), names.front());
-  EXPECT_EQ(open_device("CPU", 1)->name(), names.front());
-  for (const char* name : {"cuda", "opencl", "metal", "cpu:z80", "cpu:", "reference:avx2", ""}) {
+  EXPECT_EQ(open_device("CPU", 1)->name(), "cpu:" + cpu::available_tiers().front());
+  for (const char* name :
+       {"cuda:z80", "opencl", "metal", "cpu:z80", "cpu:", "reference:avx2", ""}) {
     EXPECT_THAT([&] { open_device(name); }, refuses(quote(name) + " is not available"));
   }
   EXPECT_THAT([] { open_device("auto", -1); }, refuses("-1 threads"));
@@ -73,9 +75,9 @@ TEST(Sizing, TheDefaultContextFitsAndAChosenOneIsRefusedWithTheBytes) {
   EXPECT_GT(fitted.memory.total() + kPageTokens * kCacheBytesPerToken, kMemory / 8 * 7);
 
   const Sizing chosen = choose_sizes(model, {.context = 65536}, 32, kMemory);
-  EXPECT_THAT([&] { check_memory(chosen, kMemory); }, refuses("32.0 MiB of cache"));
-  EXPECT_THAT([&] { check_memory(chosen, kMemory); }, refuses("16.0 MiB; lower the context"));
-  EXPECT_THAT([&] { check_memory(chosen, 1000); }, refuses("use a smaller model"));
+  EXPECT_THAT([&] { check_memory(chosen, {kMemory}); }, refuses("32.0 MiB of cache"));
+  EXPECT_THAT([&] { check_memory(chosen, {kMemory}); }, refuses("16.0 MiB; lower the context"));
+  EXPECT_THAT([&] { check_memory(chosen, {1000}); }, refuses("use a smaller model"));
 }
 
 TEST(Engine, RefusesOptionsThatCannotBeMet) {

@@ -151,8 +151,15 @@ TEST_P(SameAnswer, FromACacheThatWasForkedAndCutBack) {
   }
 }
 
+/// A GPU has other arithmetic for generated tokens than for prompts, and tests of its own.
+std::vector<std::string> devices_with_one_arithmetic() {
+  std::vector<std::string> names = device_names();
+  std::erase_if(names, [](const std::string& name) { return name.starts_with("cuda"); });
+  return names;
+}
+
 INSTANTIATE_TEST_SUITE_P(, SameAnswer,
-                         testing::Combine(testing::ValuesIn(device_names()),
+                         testing::Combine(testing::ValuesIn(devices_with_one_arithmetic()),
                                           testing::ValuesIn(kCases)),
                          [](const auto& test) {
                            std::string name = std::get<0>(test.param);

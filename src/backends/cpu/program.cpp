@@ -9,6 +9,7 @@
 #include "backends/cpu/sampler.h"
 #include "backends/cpu/weights.h"
 #include "base/error.h"
+#include "base/stopwatch.h"
 
 namespace quern::cpu {
 namespace {
@@ -43,8 +44,10 @@ class CpuProgram final : public Program {
     }
     sampled_by(submitted_).clear();
     cache_.begin(step);
-    for (const Operation& operation : plan_.operations) {
-      std::visit([this](const auto& op) { run(op); }, operation);
+    for (int index = 0; index < timings_.size(); ++index) {
+      const Stopwatch watch;
+      std::visit([this](const auto& op) { run(op); }, plan_.operations[index]);
+      timings_[index] = {.operation = index, .seconds = watch.seconds()};
     }
     for (const auto& [value, bytes] : step.outputs) {
       std::copy_n(rows<std::byte>(value).data, bytes.size(), bytes.data());
@@ -62,6 +65,8 @@ class CpuProgram final : public Program {
             "page {} or {} is outside the cache", from, to);
     cache_.copy_page(from, to);
   }
+
+  std::vector<Timing> timings() const override { return timings_; }
 
  private:
   int64_t most_rows(const Value& value) const {
@@ -206,6 +211,7 @@ class CpuProgram final : public Program {
   Memory router_logits_;
   std::vector<Sampler> samplers_;  ///< by thread
 
+  std::vector<Timing> timings_ = std::vector<Timing>(plan_.operations.size());
   const Step* step_ = nullptr;
   int64_t submitted_ = 0;
   int64_t waited_ = 0;

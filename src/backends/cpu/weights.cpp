@@ -2,15 +2,10 @@
 
 #include <atomic>
 
+#include "base/overloaded.h"
+
 namespace quern::cpu {
 namespace {
-
-template <typename... Cases>
-struct Overloaded : Cases... {
-  using Cases::operator()...;
-};
-template <typename... Cases>
-Overloaded(Cases...) -> Overloaded<Cases...>;
 
 /// A run of strips, long enough that two threads seldom fault on the same huge page.
 struct Job {
