@@ -30,6 +30,7 @@ if(QUERN_SANITIZE)
 endif()
 
 find_package(PkgConfig REQUIRED)
+include(cmake/cuda.cmake)
 include(cmake/rooms.cmake)
 
 file(GLOB_RECURSE rooms CONFIGURE_DEPENDS src/*/CMakeLists.txt apps/*/CMakeLists.txt)

@@ -26,16 +26,19 @@ ROOMS = {
     "models": ["plan", "gguf"],
     "backends/reference": ["plan"],
     "backends/cpu": ["plan"],
+    "backends/cuda": ["plan"],
     "conformance": ["plan", "backends/reference"],
     "text": ["gguf"],
     "state": ["plan"],
-    "engine": ["models", "backends/reference", "backends/cpu", "text", "state"],
+    "engine": ["models", "backends/reference", "backends/cpu", "backends/cuda", "text", "state"],
     "hub": ["models", "text"],
     "cli": ["engine", "hub", "conformance"],
 }
 
 # Patterns of the files that clang-tidy cannot parse, each with the reason.
-UNPARSED: dict[str, str] = {}
+UNPARSED = {"src/backends/cuda/kernels/*.cu": "it cannot read nvcc's commands"}
+# Patterns of the files that are compiled only where a toolchain is found.
+OPTIONAL = {"src/backends/cuda/*": "CUDA", "tests/cuda/*": "CUDA"}
 
 
 def room_of(path: str) -> str | None:
@@ -97,6 +100,10 @@ def check_tidy(files: Sequence[Path], jobs: int) -> bool:
                 print(f"clang-tidy skips {file}: {reason}")
                 return ""
         if file.resolve() not in compiled:
+            for pattern, toolchain in OPTIONAL.items():
+                if fnmatch(str(file), pattern):
+                    print(f"clang-tidy skips {file}: this build has no {toolchain}")
+                    return ""
             return f"{file}: no target compiles it; build it, or give the reason in tools/lint.py"
         # The commands are GCC's, with warnings that clang may not know.
         lenient = "--extra-arg=-Wno-unknown-warning-option"
@@ -122,7 +129,7 @@ def main() -> int:
     files = sorted(file for folder in SOURCE_FOLDERS for file in Path(folder).rglob("*"))
     files += [Path(script) for script in SCRIPTS if Path(script) not in files]
     files = [file for file in files if not chosen or any(map(file.is_relative_to, chosen))]
-    cpp = [file for file in files if file.suffix in (".cpp", ".h")]
+    cpp = [file for file in files if file.suffix in (".cpp", ".h", ".cu", ".cuh")]
     rooms = [file for file in cpp if file.parts[0] in ("src", "apps")]
     python = [file for file in files if file.suffix == ".py"]
 
@@ -135,7 +142,8 @@ def main() -> int:
         check_with(["shellcheck"], [file for file in files if str(file) in SCRIPTS]),
     ]
     if not options.quick:
-        results.append(check_tidy([file for file in cpp if file.suffix == ".cpp"], options.jobs))
+        sources = [file for file in cpp if file.suffix in (".cpp", ".cu")]
+        results.append(check_tidy(sources, options.jobs))
     return 0 if all(results) else 1
 
 

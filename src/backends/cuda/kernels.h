@@ -1,0 +1,297 @@
+// Every kernel, as the host sees it. Pointers are to the device's memory. A call only queues work.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "backends/cuda/layout.h"
+#include "backends/cuda/runtime.h"
+#include "base/numbers.h"
+#include "plan/operations.h"
+#include "plan/step.h"
+
+namespace quern::cuda {
+
+/// Rows of 32-bit elements, each filled up with zeros to a multiple of eight.
+struct Rows {
+  float* data = nullptr;
+  int count = 0;
+  int width = 0;
+
+  constexpr int64_t pitch() const { return (width + 7U) & ~7U; }
+  constexpr float* operator[](int row) const { return data + row * pitch(); }
+};
+
+/// What a product reads: rows, or their norm if there is a weight for it.
+struct Operand {
+  Rows rows;
+  const float* norm = nullptr;
+  float epsilon = 0;
+};
+
+// A step
+
+/// A token, or `sampled_token(i)` for entry i of `StepView::sampled`.
+struct TokenEntry {
+  Token token;
+  int position;
+  int page;
+};
+
+/// Each generated token is a span of its own.
+struct SpanEntry {
+  int first_row;
+  int tokens;
+  int first_position;
+  int pages_at;
+};
+
+struct OutputEntry {
+  int row;          ///< of the tokens
+  int destination;  ///< in `StepView::sampled`, or -1 to sample nothing
+  SamplingSettings settings;
+  uint64_t key;
+  int recent_at;
+  int recent_count;
+  int mask_at;  ///< -1 for none
+};
+
+/// The generated tokens of a step, or its prompt tokens. Rows are counted from its start.
+struct StepView {
+  const TokenEntry* tokens = nullptr;
+  const SpanEntry* spans = nullptr;
+  const OutputEntry* outputs = nullptr;
+  const int32_t* lists = nullptr;  ///< pages, recent tokens and masks
+  Token* sampled = nullptr;        ///< by the steps in flight
+  Token* sampled_on_host = nullptr;
+};
+
+// Products
+
+constexpr int kOctet = 8;
+/// A token's chunk of activations: 256 f16, and the sums of every 16 as 16 more.
+constexpr int kStagedBytes = 2 * (kChunk + 16);
+/// The tokens of one tile of `multiply_wgmma`.
+constexpr int kWideTile = 64;
+
+/// Activations made ready for tensor cores, as [chunk][octet of places]. See kernels/stage.cuh.
+struct Staged {
+  std::byte* data = nullptr;
+  float* scales = nullptr;  ///< for each place
+  int octets = 0;
+  bool for_wgmma = false;
+};
+
+/// Places that one group of a matrix multiplies. They start at an octet.
+struct Tile {
+  int group;
+  int first;
+  int count;
+};
+
+/// Each token's experts. Slots are numbered on through the tokens.
+struct Slots {
+  Rows ids;  ///< int32
+  int experts = 0;
+
+  constexpr int count() const { return ids.count * ids.width; }
+};
+
+/// Slots sorted by expert.
+struct Grouping {
+  int* places = nullptr;  ///< for each slot; -1 for no expert
+  Tile* tiles = nullptr;
+  int* tile_count = nullptr;
+};
+
+/// `out = residual + scale × (matrix × activations + bias)`, or the activated product if gated.
+struct Target {
+  Matrix matrix;
+  Rows out;
+  const float* bias = nullptr;
+  Rows residual;
+  float scale = 1;
+  Activation activation = Activation::Silu;
+};
+
+/// Matrices that share their activations.
+struct Product {
+  static constexpr int kMostTargets = 3;
+  static constexpr int kWarps = 8;
+
+  std::array<Target, kMostTargets> targets;
+  int target_count = 1;
+  int splits = 1;  ///< warps that share the columns of a panel: 1, 2, 4 or 8
+  int places = 0;  ///< tokens, if there is no grouping
+  int tile_width = 1;
+  int most_tiles = 0;
+  Grouping grouping;
+  Staged staged;
+
+  // With tiles of one place nothing is grouped or staged beforehand: a place is a token or a slot.
+  Operand operand;
+  bool row_for_each_slot = false;
+  Slots slots;
+  bool slots_settled = true;  ///< false if the kernel just before may have written them
+};
+
+/// The most chunks of an operand that `multiply_lone` can stage by itself.
+constexpr int kMostOwnChunks = 72;
+
+struct Staging {
+  Operand operand;
+  int rows = 0;
+  int copies = 1;       ///< the slots that share a row
+  bool sorted = false;  ///< each slot has a row, which is at its place
+};
+
+/// Puts each slot's row at its place. With no `places`, row r goes to place r.
+void stage(Queue& queue, const Staging& staging, const int* places, const Staged& out);
+/// For tiles of one place.
+void multiply_lone(Queue& queue, const Product& product);
+/// For tiles of 8 or 32 places, with the same bits.
+void multiply_mma(Queue& queue, const Product& product);
+/// For one quantized target, and tiles of `kWideTile`.
+void multiply_wgmma(Queue& queue, const Product& product);
+/// `gate = activation(gate) · up`
+void activate(Queue& queue, Activation activation, Rows gate, Rows up);
+
+// Experts
+
+struct Choice {
+  Rows logits;
+  bool softmax;
+  const float* bias;
+  int groups;
+  int groups_used;
+  bool renormalize;
+  float scale;
+  Rows ids;
+  Rows weights;
+};
+
+/// `out = residual + scale × Σ weight × result`, in slot order.
+struct Mixing {
+  Slots slots;
+  const int* places;  ///< of the results; null if they are in slot order
+  Rows results;
+  Rows weights;
+  Rows residual;
+  float scale;
+  Rows out;
+};
+
+void score_experts(Queue& queue, const Operand& operand, Rows router, Rows logits);
+void choose_experts(Queue& queue, const Choice& choice);
+void group_slots(Queue& queue, const Slots& slots, int tile_width, const Grouping& out);
+void mix_experts(Queue& queue, const Mixing& mixing);
+
+// Attention
+
+constexpr int kMostHeadDim = 256;
+
+/// One layer's cache, as [page][head][keys, values]. See kernels/page.cuh.
+struct Pages {
+  std::byte* data = nullptr;
+  int heads = 0;
+  int key_dim = 0;
+  int value_dim = 0;
+  bool q8_keys = false;
+  bool q8_values = false;
+
+  /// Heads are filled up with zeros to this width.
+  constexpr int dim() const {
+    const int wider = key_dim > value_dim ? key_dim : value_dim;
+    return wider <= 64 ? 64 : wider <= 128 ? 128 : kMostHeadDim;
+  }
+  constexpr int bytes_of(bool q8) const { return kPageTokens * dim() / 32 * (q8 ? 34 : 64); }
+  constexpr int64_t head_bytes() const { return bytes_of(q8_keys) + bytes_of(q8_values); }
+  constexpr int64_t page_bytes() const { return heads * head_bytes(); }
+  constexpr std::byte* keys(int page, int head) const {
+    return data + page * page_bytes() + head * head_bytes();
+  }
+  constexpr std::byte* values(int page, int head) const {
+    return keys(page, head) + bytes_of(q8_keys);
+  }
+};
+
+struct Rotation {
+  StepView step;
+  Rows queries;
+  Rows keys;
+  Rows values;
+  const float* query_norm;
+  const float* key_norm;
+  float epsilon;
+  const double* frequencies;
+  int pairs;
+  bool adjacent;
+  float magnitude;
+  Pages cache;
+  Rows out;
+};
+
+/// A generated token's pages are split among blocks if they are more than this.
+constexpr int kPagesPerSplit = 6;
+
+struct Attending {
+  StepView step;
+  int spans;
+  int longest_span;
+  Rows queries;
+  Pages cache;
+  int heads;
+  float scale;
+  int window;
+  float soft_cap;
+  const float* slopes;
+  const float* sinks;
+  Rows out;
+  int most_splits;
+  float* partials;  ///< [span][head][split][`partial_floats`]; null if no span is split
+
+  /// A weighted sum of values, the best score and the sum of the weights.
+  constexpr int partial_floats() const { return cache.dim() + 2; }
+};
+
+void rope_store(Queue& queue, const Rotation& job);
+void attend_prompt(Queue& queue, const Attending& attending);
+/// Does the `rotation` first, if there is one. No token may then see another of the step.
+void attend_generated(Queue& queue, const Attending& job, const Rotation* rotation);
+
+// Rows
+
+void embed(Queue& queue, const StepView& step, const Matrix& table, float scale, Rows out);
+void norm(Queue& queue, const Operand& operand, int stretch, Rows out);
+void pointwise(Queue& queue, const Pointwise& op, Rows left, Rows right, Rows out);
+void select_rows(Queue& queue, const StepView& step, Rows in, Rows out);
+/// Does nothing but note the time.
+void end_step(Queue& queue);
+
+// Sampling
+
+/// Tokens whose best is noted, so that the best few of all can be found without reading the rest.
+constexpr int kSegment = 256;
+
+struct Drawing {
+  StepView step;
+  Rows logits;
+  // Scratch, for each row:
+  uint32_t* orders;      ///< for each token of whole segments
+  uint64_t* leaders;     ///< for each segment
+  uint64_t* candidates;  ///< for each token of whole segments
+
+  constexpr int segments() const { return ceil_div(logits.width, kSegment); }
+};
+
+void rank_tokens(Queue& queue, const Drawing& drawing);
+void draw_tokens(Queue& queue, const Drawing& drawing);
+
+// Probes of the hardware's limits
+
+/// Returns the bytes that it reads.
+double read_memory(Queue& queue, std::byte* zeros, int64_t bytes);
+/// Returns its multiply-adds.
+double exercise_tensor_cores(Queue& queue, std::byte* scratch);
+
+}  // namespace quern::cuda

@@ -1,0 +1,249 @@
+// Flash attention, as one warp does it: 16 queries that share a key head take in a run of
+// positions at a time. Runs start at fixed positions, and one that a query does not see changes no
+// bit of its sums, so a result does not depend on the queries beside it.
+#pragma once
+
+#include "backends/cuda/kernels/page.cuh"
+
+namespace quern::cuda {
+
+constexpr float kLog2E = 1.44269504F;
+/// Below every score, but finite, so that a difference of two is no NaN.
+constexpr float kNoScore = -1e30F;
+
+QUERN_DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+/// Saturates, but keeps a NaN.
+QUERN_DEVICE half2 narrow_queries(float first, float second) {
+  const half2 most = __float2half2_rn(kMaxF16);
+  return __hmin2_nan(__hmax2_nan(__floats2half2_rn(first, second), __hneg2(most)), most);
+}
+
+/// Pages in shared memory: a ring of [keys][values].
+template <int kDim, int kThreads>
+struct PageRing {
+  static constexpr int kPartBytes = 2 * kPageTokens * kDim;
+  static constexpr int kStages = kDim <= 128 ? 2 : 1;
+  static constexpr int kBytes = kStages * 2 * kPartBytes;
+
+  std::byte* memory;
+  const Pages& cache;
+  const int32_t* table;
+  int head;
+  int end;  ///< of the pages to read
+
+  QUERN_DEVICE std::byte* keys(unsigned page) const {
+    return memory + page % kStages * 2 * kPartBytes;
+  }
+  QUERN_DEVICE std::byte* values(int page) const { return keys(page) + kPartBytes; }
+
+  QUERN_DEVICE void fetch(int page) const {
+    if (page < end) {
+      fetch_part<kDim, kThreads>(keys(page), cache.keys(table[page], head), cache.q8_keys);
+      fetch_part<kDim, kThreads>(values(page), cache.values(table[page], head), cache.q8_values);
+    }
+    close_fetch();
+  }
+
+  QUERN_DEVICE void start(int first) const {
+#pragma unroll 1
+    for (int page = first; page < first + kStages; ++page) fetch(page);
+  }
+
+  QUERN_DEVICE void await_next() const {
+    await_fetches<kStages - 1>();
+#if QUERN_WGMMA
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+    __syncthreads();
+  }
+
+  QUERN_DEVICE void release(int page) const {
+    __syncthreads();
+    fetch(page + kStages);
+  }
+};
+
+QUERN_DEVICE int first_page_seen(const Attending& job, int position) {
+  return job.window > 0 ? max(position - job.window + 1, 0) / kPageTokens : 0;
+}
+
+/// What a softmax has come to: its best score, in bits, and the sum of 2^(score - best).
+struct alignas(8) Weight {
+  float best;
+  float total;
+
+  /// What the weighted sum of values is multiplied by, at the end.
+  QUERN_DEVICE float normalizer(const Attending& job, int head) const {
+    const float sink = job.sinks != nullptr ? fast_exp2(job.sinks[head] * kLog2E - best) : 0;
+    return (job.cache.q8_values ? kQ8Shrink : 1) / (total + sink);
+  }
+};
+
+/// A lane has a share of queries g and g + 8, here called 0 and 1. With `kRows` of 1, the second
+/// is left idle.
+template <int kDim, int kRows = 2>
+class Attender {
+ public:
+  Sums out[kDim / 8] = {};
+
+  Fragment queries[kDim / 16];
+
+  QUERN_DEVICE Attender(const Attending& job, int2 positions, int2 heads)
+      : job_(job), positions_{positions.x, positions.y}, heads_{heads.x, heads.y} {}
+
+  /// Takes in `kOctets` × 8 positions from `first` on.
+  template <int kOctets, bool kWgmma>
+  QUERN_DEVICE void absorb(const std::byte* keys, const std::byte* values, int first) {
+    Sums scores[kOctets] = {};
+    multiply_keys<kWgmma>(keys, scores);
+    if (is_shaped()) shape(scores, first);
+    const int last = first + 8 * kOctets - 1;
+    if (last > positions_[0] || (job_.window > 0 && first <= positions_[1] - job_.window)) {
+      for_each_score(scores, first, [&](float& score, int, int distance) {
+        if (distance < 0 || (job_.window > 0 && distance >= job_.window)) score = -INFINITY;
+      });
+    }
+    Fragment weights[kOctets / 2];
+    weigh(scores, weights);
+    multiply_values<kWgmma>(values, weights);
+  }
+
+  QUERN_DEVICE Weight weight(int which) const {
+    return {best_[which] * to_bits(), across_lanes<4>(total_[which], Sum())};
+  }
+
+ private:
+  static constexpr int kOctetBytes = kDim / 8 * kCoreBytes;
+
+  /// Plain scores are left as the product gives them, until the best has been taken off.
+  QUERN_DEVICE bool is_shaped() const {
+    return job_.soft_cap > 0 || job_.slopes != nullptr || job_.scale <= 0;
+  }
+  QUERN_DEVICE float scale() const { return job_.scale * (job_.cache.q8_keys ? kQ8Shrink : 1); }
+  QUERN_DEVICE float to_bits() const { return is_shaped() ? kLog2E : kLog2E * scale(); }
+
+  template <int kOctets, typename Body>
+  QUERN_DEVICE void for_each_score(Sums (&scores)[kOctets], int first, const Body& body) const {
+#pragma unroll
+    for (int i = 0; i < 4 * kOctets; ++i) {
+      const int which = i % 4 / 2;
+      const int position = first + i / 4 * 8 + lane_id() % 4 * 2 + i % 2;
+      if (which < kRows) body(scores[i / 4][i % 4], which, positions_[which] - position);
+    }
+  }
+
+  template <int kOctets>
+  QUERN_DEVICE void shape(Sums (&scores)[kOctets], int first) const {
+    const float cap = job_.soft_cap;
+    const bool sloped = job_.slopes != nullptr;
+    const float slopes[] = {sloped ? job_.slopes[heads_[0]] : 0,
+                            sloped ? job_.slopes[heads_[1]] : 0};
+    for_each_score(scores, first, [&](float& score, int which, int distance) {
+      score *= scale();
+      if (cap > 0) score = cap * (2 * sigmoid(__fdividef(2 * score, cap)) - 1);
+      score -= slopes[which] * distance;
+    });
+  }
+
+  template <int kOctets>
+  QUERN_DEVICE void weigh(Sums (&scores)[kOctets], Fragment (&weights)[kOctets / 2]) {
+    float best[] = {best_[0], best_[1]};
+    for_each_score(scores, 0,
+                   [&](float& score, int which, int) { best[which] = fmaxf(best[which], score); });
+    const float unit = to_bits();
+    float decay[] = {1, 1};
+#pragma unroll
+    for (int which = 0; which < kRows; ++which) {
+      best[which] = across_lanes<4>(best[which], Max());
+      decay[which] = fast_exp2((best_[which] - best[which]) * unit);
+      best_[which] = best[which];
+      total_[which] *= decay[which];
+    }
+    if (__any_sync(kAllLanes, decay[0] != 1 || decay[1] != 1)) {
+#pragma unroll
+      for (int i = 0; i < kDim / 2; ++i) out[i / 4][i % 4] *= decay[i % 4 / 2];
+    }
+    const auto pair = [&](int octet, int which) -> uint32_t {
+      if (which >= kRows) return 0;
+      const float first = fast_exp2((scores[octet][2 * which] - best[which]) * unit);
+      const float second = fast_exp2((scores[octet][2 * which + 1] - best[which]) * unit);
+      total_[which] += first + second;
+      return bits_of(__floats2half2_rn(first, second));
+    };
+#pragma unroll
+    for (int i = 0; i < kOctets / 2; ++i) {
+      weights[i] = {pair(2 * i, 0), pair(2 * i, 1), pair(2 * i + 1, 0), pair(2 * i + 1, 1)};
+    }
+  }
+
+  template <bool kWgmma, int kOctets>
+  QUERN_DEVICE void multiply_keys(const std::byte* keys, Sums (&scores)[kOctets]) const {
+    if constexpr (kWgmma) {
+      const SharedOperand b = SharedOperand::at(keys, kCoreBytes, kOctetBytes);
+      open_batch();
+#pragma unroll
+      for (int step = 0; step < kDim / 16; ++step) {
+        wgmma(scores, queries[step], b + 2 * step * kCoreBytes, step == 0);
+      }
+      close_batch();
+      await_batches<0>();
+      pin(scores);
+    } else {
+      const std::byte* own = keys + lane_id() / 16 * kOctetBytes + lane_id() / 8 % 2 * kCoreBytes;
+#pragma unroll
+      for (int step = 0; step < kDim / 16; ++step) {
+#pragma unroll
+        for (int octet = 0; octet < kOctets; octet += 2) {
+          const uint4 b = load_cores<false>(own + octet * kOctetBytes + 2 * step * kCoreBytes);
+          mma(scores[octet], queries[step], b.x, b.y);
+          mma(scores[octet + 1], queries[step], b.z, b.w);
+        }
+      }
+    }
+  }
+
+  template <bool kWgmma, int kSteps>
+  QUERN_DEVICE void multiply_values(const std::byte* values, Fragment (&weights)[kSteps]) {
+    if constexpr (kWgmma) {
+      const SharedOperand b = SharedOperand::at(values, kOctetBytes, kCoreBytes);
+#pragma unroll
+      for (Fragment& each : weights) pin(each);
+      pin(out);
+      open_batch();
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+#pragma unroll
+        for (int core = 0; core < kDim / 8; core += 8) {
+          wgmma<true>(out + core, weights[step], b + (2 * step * kOctetBytes + core * kCoreBytes),
+                      false);
+        }
+      }
+      close_batch();
+      await_batches<0>();
+      pin(out);
+    } else {
+      const std::byte* own = values + lane_id() / 8 % 2 * kOctetBytes + lane_id() / 16 * kCoreBytes;
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+#pragma unroll
+        for (int core = 0; core < kDim / 8; core += 2) {
+          const uint4 b = load_cores<true>(own + 2 * step * kOctetBytes + core * kCoreBytes);
+          mma(out[core], weights[step], b.x, b.y);
+          mma(out[core + 1], weights[step], b.z, b.w);
+        }
+      }
+    }
+  }
+
+  const Attending& job_;
+  int positions_[2];  ///< the second is no earlier
+  int heads_[2];
+  float best_[2] = {kNoScore, kNoScore};
+  float total_[2] = {};
+};
+
+}  // namespace quern::cuda

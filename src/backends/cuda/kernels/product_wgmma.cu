@@ -1,0 +1,232 @@
+// The product for prompts on Hopper.
+//
+// One block stays on each processor and works through items of 16 panels × 64 tokens. Each warp
+// turns its own panel into registers, and four warps at a time multiply theirs by the activations
+// in shared memory, while the other twelve prepare. The copy engine fills a ring of stages:
+//
+//   stage:  | a chunk of 8 octets of activations | the chunk of panel 0 | ... | of panel 15 |
+//
+// A warp that is done with a stage orders its own next chunk, and the last to be done orders the
+// activations, so no warp ever waits for another to read. The ring runs on from item to item.
+#include "backends/cuda/kernels/product.cuh"
+
+namespace quern::cuda {
+namespace {
+
+constexpr int kWarps = 16;
+constexpr int kOctets = kWideTile / kOctet;
+constexpr int kTileBytes = kOctets * kOctetBytes;
+constexpr int kSharedBytes = 224 << 10;
+
+template <Format kFormat>
+constexpr int kStageBytes = kTileBytes + kWarps * Chunk<kFormat>::kBytes;
+template <Format kFormat>
+constexpr int kStages = kSharedBytes / kStageBytes<kFormat>;
+
+#if QUERN_WGMMA
+
+struct Shared {
+  QUERN_DEVICE static uint4 read_line(const std::byte* address) { return as<uint4>(address); }
+  QUERN_DEVICE static uint32_t read_word(const std::byte* address) { return as<uint32_t>(address); }
+};
+
+/// Tells when a number of copies have arrived in shared memory, round after round.
+struct Arrivals {
+  uint64_t state;
+
+  QUERN_DEVICE void expect(int copies) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(copies));
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  }
+
+  QUERN_DEVICE void copy(std::byte* to, const std::byte* from, int bytes) {
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %3;\n"
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%1], [%2], %3, [%0];" ::
+            "r"(shared_address(this)),
+        "r"(shared_address(to)), "l"(from), "r"(bytes)
+        : "memory");
+  }
+
+  QUERN_DEVICE void await(int round) {
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra AGAIN; }" ::"r"(shared_address(this)),
+        "r"(round & 1)
+        : "memory");
+  }
+};
+
+template <Format kFormat>
+QUERN_DEVICE void add_chunk(const std::byte* weights, const std::byte* activations,
+                            Sums (&sums)[kOctets], Sums (&total)[kOctets]) {
+  using Weights = Chunk<kFormat>;
+  constexpr int kSteps = kChunk / kStep / Weights::kBlocks;
+  constexpr int kBatch = std::min<int>(kSteps, 4 / Weights::kTerms);
+  const SharedOperand x = SharedOperand::swizzled(activations, kOctetBytes);
+  const auto finish = [&](float2 scale) {
+    await_batches<0>();
+    pin(sums);
+    add_scaled(total, scale, sums);
+    pin(total);
+  };
+
+  Weights chunk;
+  chunk.read_header(Shared(), weights);
+#pragma unroll
+  for (int block = 0; block < Weights::kBlocks; ++block) {
+    if constexpr (Weights::kOffsets) {
+      Fragment a = chunk.offsets(block);
+      pin(a);
+      open_batch();
+      wgmma(sums, a, x + kChunk / kStep * WgmmaOrder::kStepBytes, true);
+      close_batch();
+    }
+#pragma unroll
+    for (int first = 0; first < kSteps; first += kBatch) {
+      Fragment a[kBatch][Weights::kTerms];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        chunk.read_codes(Shared(), weights, block * kSteps + first + i);
+        chunk.weights(block * kSteps + first + i, a[i]);
+#pragma unroll
+        for (Fragment& term : a[i]) pin(term);
+      }
+      if constexpr (Weights::kOffsets) {
+        if (first == 0) finish(chunk.minus_block_offset(block));
+      }
+      open_batch();
+#pragma unroll
+      for (int i = 0; i < kBatch * Weights::kTerms; ++i) {
+        const int step = block * kSteps + first + i / Weights::kTerms;
+        wgmma(sums, a[i / Weights::kTerms][i % Weights::kTerms], x + step * WgmmaOrder::kStepBytes,
+              first + i == 0);
+      }
+      close_batch();
+      await_batches<1>();
+    }
+    finish(chunk.block_scale(block));
+  }
+}
+
+/// The chunks that a warp has yet to order.
+struct Orders {
+  int item;
+  int chunks_left;
+  int activation_bytes;
+  const std::byte* weights;
+  const std::byte* activations;
+};
+
+#endif
+
+template <Format kFormat>
+__global__ void __launch_bounds__(kWarps* kWarp, 1)
+    product_kernel(Stamp stamp, const __grid_constant__ Product product) {
+#if QUERN_WGMMA
+  constexpr int kChunkBytes = Chunk<kFormat>::kBytes;
+  extern __shared__ __align__(256) std::byte ring[];
+  __shared__ Arrivals filled[kStages<kFormat>];
+  __shared__ unsigned readers_done[kStages<kFormat>];
+  __shared__ Orders all_orders[kWarps];
+  const Target& target = product.targets[0];
+  const Matrix& matrix = target.matrix;
+  const int warp = uniform_warp_id();
+  const int row_blocks = ceil_div(matrix.panels, int{kWarps});
+  const int tiles = tile_count(product);
+  const int items = row_blocks * tiles;
+  const auto activations_of = [&](int stage) { return ring + stage * kStageBytes<kFormat>; };
+  const auto weights_of = [&](int stage) {
+    return activations_of(stage) + kTileBytes + warp * kChunkBytes;
+  };
+
+  // For one lane of each warp.
+  const auto order = [&](int stage, bool with_activations) {
+    Orders next = all_orders[warp];
+    if (next.chunks_left == 0) {
+      next.item += gridDim.x;
+      if (next.item >= items) return;
+      const Item item = item_at(next.item, row_blocks, tiles);
+      const Tile tile = tile_at(product, item.tile);
+      next = {next.item, matrix.chunks, ceil_div(tile.count, int{kOctet}) * kOctetBytes,
+              matrix.panel(tile.group, min(item.row_block * kWarps + warp, matrix.panels - 1)),
+              staged_chunk(product.staged, 0, tile.first)};
+    }
+    filled[stage].copy(weights_of(stage), next.weights, kChunkBytes);
+    if (with_activations) {
+      filled[stage].copy(activations_of(stage), next.activations, next.activation_bytes);
+    }
+    all_orders[warp] = {next.item, next.chunks_left - 1, next.activation_bytes,
+                        next.weights + kChunkBytes,
+                        next.activations + int64_t{product.staged.octets} * kOctetBytes};
+  };
+
+  if (threadIdx.x < kStages<kFormat>) {
+    filled[threadIdx.x].expect(kWarps + 1);
+    readers_done[threadIdx.x] = 0;
+  }
+  __syncthreads();
+  await_inputs(stamp);
+  if (lane_id() == 0) {
+    all_orders[warp] = {int(blockIdx.x - gridDim.x)};
+#pragma unroll 1
+    for (int stage = 0; stage < kStages<kFormat>; ++stage) order(stage, warp == 0);
+  }
+  __syncwarp();
+
+  unsigned turn = 0;
+  Sums sums[kOctets] = {};
+  for (int index = blockIdx.x; index < items; index += gridDim.x) {
+    Sums total[kOctets] = {};
+#pragma unroll 1
+    for (int chunk = 0; chunk < matrix.chunks; ++chunk, ++turn) {
+      const int stage = turn % kStages<kFormat>;
+      filled[stage].await(turn / kStages<kFormat>);
+      add_chunk<kFormat>(weights_of(stage), activations_of(stage), sums, total);
+      __syncwarp();
+      if (lane_id() == 0) order(stage, atomicInc(&readers_done[stage], kWarps - 1) == kWarps - 1);
+      __syncwarp();
+    }
+    const Item item = item_at(index, row_blocks, tiles);
+    write_results(target, item.row_block * kWarps + warp, tile_at(product, item.tile), total,
+                  [&](int place) { return product.staged.scales[place]; });
+    __syncwarp();
+  }
+#else
+  __trap();
+#endif
+}
+
+struct Variant {
+  void (*kernel)(Stamp, Product) = nullptr;
+  int shared_bytes = 0;
+};
+
+template <Format kFormat>
+Variant variant_for() {
+  if constexpr (is_float(kFormat)) {
+    return {};
+  } else {
+    return {product_kernel<kFormat>, kStages<kFormat> * kStageBytes<kFormat>};
+  }
+}
+
+template <size_t... kIndex>
+Variant variant_for(Format format, std::index_sequence<kIndex...>) {
+  return std::array{variant_for<static_cast<Format>(kIndex)>()...}[static_cast<size_t>(format)];
+}
+
+}  // namespace
+
+void multiply_wgmma(Queue& queue, const Product& product) {
+  const Matrix& matrix = product.targets[0].matrix;
+  const Variant variant = variant_for(matrix.format, std::make_index_sequence<kFormats.size()>());
+  const int items = ceil_div(matrix.panels, kWarps) * product.most_tiles;
+  launch(queue, matrix.gated ? "gated wgmma" : "wgmma", variant.kernel,
+         {dim3(std::min(items, queue.gpu.processors)), kWarps * kWarp, variant.shared_bytes},
+         product);
+}
+
+}  // namespace quern::cuda

@@ -1,0 +1,158 @@
+#include "backends/cuda/products.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "base/error.h"
+
+namespace quern::cuda {
+namespace {
+
+constexpr int kNarrowTile = kOctet;
+constexpr int kMiddleTile = 4 * kOctet;
+/// Up to so many slots, reading an expert twice costs less than grouping would.
+constexpr int kMostUngrouped = 16;
+
+/// Each expert's places are filled up to whole octets.
+int64_t most_places(int64_t slots, int experts) {
+  return slots + std::min<int64_t>(slots, experts) * (kOctet - 1);
+}
+
+int64_t most_tiles(int64_t slots, int experts, int width) {
+  return (slots + std::min<int64_t>(slots, experts) * (width - 1)) / width;
+}
+
+/// Enough that one token's product has warps for a large GPU. Experts get fewer, since in a batch
+/// they bring many more.
+int splits_for(std::span<const Target> targets, int slots) {
+  const int enough = slots > 1 ? 1024 : 2048;
+  int64_t warps = 0;
+  for (const Target& target : targets) warps += int64_t{target.matrix.panels} * slots;
+  int splits = 1;
+  while (splits < Product::kWarps && 2 * splits <= targets[0].matrix.chunks &&
+         warps * splits < enough) {
+    splits *= 2;
+  }
+  return splits;
+}
+
+}  // namespace
+
+void Products::reserve(Memory& memory, const Matrix& matrix, int64_t rows) {
+  require(rows <= std::numeric_limits<int>::max() / 2,
+          "a step would have {} rows; feed fewer tokens a step", rows);
+  // The last tile is read whole.
+  const int64_t octets = ceil_div(rows, kOctet) * matrix.chunks + kMiddleTile / kOctet;
+  memory.reserve(staged_.data, octets * kOctet * kStagedBytes);
+  memory.reserve(staged_.scales, rows);
+}
+
+void Products::reserve(Memory& memory, const GatedMatrices& matrices, int64_t rows, int slots) {
+  const int experts = matrices.gate.groups;
+  const int64_t places = slots > 0 ? most_places(rows * slots, experts) : rows;
+  reserve(memory, matrices.gate, places);
+  reserve(memory, matrices.down, places);
+  const int64_t hidden = places * Rows{.width = matrices.gate.rows}.pitch();
+  memory.reserve(hidden_, hidden);
+  if (matrices.up) memory.reserve(up_, hidden);
+  if (slots == 0) return;
+  memory.reserve(results_, places * Rows{.width = matrices.down.rows}.pitch());
+  memory.reserve(grouping_.places, rows * slots);
+  memory.reserve(grouping_.tiles, most_tiles(rows * slots, experts, kNarrowTile));
+  memory.reserve(grouping_.tile_count, 1);
+}
+
+void Products::linear(Phase phase, const Operand& in, std::span<const Target> targets) {
+  while (!targets.empty()) {
+    const auto some = targets.first(std::min<size_t>(targets.size(), Product::kMostTargets));
+    std::array<Matrix, Product::kMostTargets> matrices;
+    std::ranges::transform(some, matrices.begin(), &Target::matrix);
+    multiply(phase, arrange(phase, std::span(matrices).first(some.size()), in.rows.count, {}),
+             {in, in.rows.count}, some);
+    targets = targets.subspan(some.size());
+  }
+}
+
+void Products::ffn(Phase phase, const Operand& in, const GatedMatrices& matrices, Target out) {
+  const std::array all = {matrices.gate, matrices.up.value_or(matrices.gate), matrices.down};
+  out.matrix = matrices.down;
+  feed_forward(phase, arrange(phase, all, in.rows.count, {}), in, matrices, out);
+}
+
+void Products::experts(Phase phase, const Operand& in, const GatedMatrices& matrices,
+                       Mixing mixing) {
+  const std::array all = {matrices.gate, matrices.up.value_or(matrices.gate), matrices.down};
+  const Product product = arrange(phase, all, in.rows.count, mixing.slots);
+  if (product.tile_width > 1) group_slots(queue_, mixing.slots, product.tile_width, grouping_);
+  mixing.places = product.grouping.places;
+  mixing.results = {results_, product.places, matrices.down.rows};
+  feed_forward(phase, product, in, matrices, {matrices.down, mixing.results});
+  mix_experts(queue_, mixing);
+}
+
+Product Products::arrange(Phase phase, std::span<const Matrix> matrices, int tokens,
+                          Slots slots) const {
+  const bool floats = std::ranges::any_of(matrices, is_float, &Matrix::format);
+  const int chunks = std::ranges::max(matrices, {}, &Matrix::chunks).chunks;
+  const bool routed = slots.experts > 0;
+  const int count = routed ? slots.count() : tokens;
+  const int usual_share = routed ? 2 * count / slots.experts : count;
+
+  Product product = {.places = count, .slots = slots};
+  if (phase == Phase::Prompt && queue_.gpu.wgmma && !floats) {
+    product.tile_width = kWideTile;
+  } else if (count > (routed ? kMostUngrouped : 1) || chunks > kMostOwnChunks) {
+    product.tile_width = usual_share <= kNarrowTile ? kNarrowTile : kMiddleTile;
+  }
+  product.most_tiles = ceil_div(count, product.tile_width);
+  if (routed && product.tile_width > 1) {
+    product.places = static_cast<int>(most_places(count, slots.experts));
+    product.most_tiles = static_cast<int>(most_tiles(count, slots.experts, product.tile_width));
+    product.grouping = grouping_;
+  }
+  product.staged = {staged_.data, staged_.scales, ceil_div(product.places, kOctet),
+                    product.tile_width == kWideTile};
+  return product;
+}
+
+void Products::multiply(Phase phase, Product product, const Staging& staging,
+                        std::span<const Target> targets) {
+  if (product.tile_width == 1) {
+    product.operand = staging.operand;
+    product.row_for_each_slot = staging.sorted;
+    product.slots_settled = product.slots.experts == 0 || staging.sorted;
+  } else {
+    stage(queue_, staging, product.grouping.places, product.staged);
+  }
+  if (product.staged.for_wgmma) {
+    for (const Target& target : targets) {
+      product.targets[0] = target;
+      multiply_wgmma(queue_, product);
+    }
+    return;
+  }
+  std::ranges::copy(targets, product.targets.begin());
+  product.target_count = static_cast<int>(targets.size());
+  if (phase == Phase::Generation) {
+    product.splits = splits_for(targets, std::max(product.slots.ids.width, 1));
+  }
+  (product.tile_width == 1 ? multiply_lone : multiply_mma)(queue_, product);
+}
+
+void Products::feed_forward(Phase phase, const Product& product, const Operand& in,
+                            const GatedMatrices& matrices, const Target& down) {
+  const int copies = std::max(product.slots.ids.width, 1);
+  const Rows hidden = {hidden_, product.places, matrices.gate.rows};
+  const Target gate = {.matrix = matrices.gate, .out = hidden, .activation = matrices.activation};
+  if (matrices.up) {
+    const Target up = {*matrices.up, {up_, hidden.count, hidden.width}};
+    multiply(phase, product, {in, in.rows.count, copies}, std::array{gate, up});
+    activate(queue_, matrices.activation, hidden, up.out);
+  } else {
+    multiply(phase, product, {in, in.rows.count, copies}, {&gate, 1});
+  }
+  multiply(phase, product, {.operand = {hidden}, .rows = in.rows.count * copies, .sorted = true},
+           {&down, 1});
+}
+
+}  // namespace quern::cuda

@@ -1,0 +1,46 @@
+// Linear layers, feed-forward blocks and experts, as launches of the product kernels.
+//
+// What can change a bit of a result (the kernel, and the splits of a row) follows from the weights'
+// shapes and the phase alone. Only the width of the tiles follows the number of tokens.
+#pragma once
+
+#include <span>
+
+#include "backends/cuda/kernels.h"
+#include "backends/cuda/weights.h"
+
+namespace quern::cuda {
+
+enum class Phase : uint8_t { Prompt, Generation };
+
+class Products {
+ public:
+  explicit Products(Queue& queue) : queue_(queue) {}
+
+  void reserve(Memory& memory, const Matrix& matrix, int64_t rows);
+  /// `slots` is 0 for a dense block.
+  void reserve(Memory& memory, const GatedMatrices& matrices, int64_t rows, int slots);
+
+  void linear(Phase phase, const Operand& in, std::span<const Target> targets);
+  /// `out` lacks only its matrix.
+  void ffn(Phase phase, const Operand& in, const GatedMatrices& matrices, Target out);
+  /// `mixing` lacks only its results and their places.
+  void experts(Phase phase, const Operand& in, const GatedMatrices& matrices, Mixing mixing);
+
+ private:
+  /// A product that lacks only its operand and targets.
+  Product arrange(Phase phase, std::span<const Matrix> matrices, int tokens, Slots slots) const;
+  void multiply(Phase phase, Product product, const Staging& staging,
+                std::span<const Target> targets);
+  void feed_forward(Phase phase, const Product& product, const Operand& in,
+                    const GatedMatrices& matrices, const Target& down);
+
+  Queue& queue_;
+  Staged staged_;
+  Grouping grouping_;
+  float* hidden_ = nullptr;
+  float* up_ = nullptr;
+  float* results_ = nullptr;
+};
+
+}  // namespace quern::cuda

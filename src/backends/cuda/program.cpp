@@ -1,0 +1,162 @@
+#include "backends/cuda/program.h"
+
+#include <algorithm>
+
+#include "backends/cuda/launcher.h"
+#include "base/error.h"
+
+namespace quern::cuda {
+namespace {
+
+/// Steps of up to so many generated tokens are graphs. Larger ones are long enough to hide their
+/// launches.
+constexpr int kMostGraphed = 64;
+
+class CudaProgram final : public Program {
+ public:
+  CudaProgram(Plan plan, const Capacity& capacity, const Gpu& gpu, Loaders& loaders,
+              const Reporter& reporter)
+      : plan_(std::move(plan)),
+        capacity_(capacity),
+        stream_(make_stream()),
+        queue_{gpu, stream_.get()},
+        weights_(plan_, memory_),
+        launcher_(plan_, capacity, weights_, queue_, memory_),
+        table_(plan_, capacity, memory_) {
+    for (Event& event : ended_) event = make_event();
+    queue_.launches.reserve(Queue::kMostStamps);
+    memory_.reserve(queue_.stamps, Queue::kMostStamps);
+    memory_.commit();
+    weights_.load(loaders, reporter);
+    launcher_.load();
+    check(cudaDeviceSynchronize(), "take the weights");
+    record_graphs();
+  }
+
+  // Kernels in flight still use the memory. A failure here has no one to be told to.
+  ~CudaProgram() override { cudaStreamSynchronize(stream_.get()); }
+
+  void submit(const Step& step) override {
+    check_step(plan_, capacity_, step);
+    require(submitted_ - waited_ < kStepsInFlight, "too many steps are in flight");
+    const int flight = static_cast<int>(submitted_ % kStepsInFlight);
+    table_.send(step, flight, stream_.get());
+    for (const auto& [value, bytes] : step.inputs) transfer(value, bytes);
+    if (const Recording* recording = recording_for(table_.passes())) {
+      check(cudaGraphLaunch(recording->graph.get(), stream_.get()), "start a step");
+      last_launches_ = &recording->launches;
+    } else {
+      launch(table_.passes());
+      last_launches_ = &queue_.launches;
+    }
+    for (const auto& [value, bytes] : step.outputs) transfer(value, bytes);
+    check(cudaEventRecord(ended_[flight].get(), stream_.get()), "run a step");
+    ++submitted_;
+  }
+
+  std::span<const Token> wait() override {
+    require(waited_ < submitted_, "no step is in flight");
+    const int flight = static_cast<int>(waited_++ % kStepsInFlight);
+    check(cudaEventSynchronize(ended_[flight].get()), "run a step");
+    return table_.sampled(flight);
+  }
+
+  void copy_page(int from, int to) override {
+    require(std::min(from, to) >= 0 && std::max(from, to) < capacity_.pages,
+            "page {} or {} is outside the cache", from, to);
+    if (from != to) launcher_.copy_page(from, to);
+  }
+
+  std::vector<Timing> timings() const override {
+    const std::vector<Queue::Launch>& launches = *last_launches_;
+    std::vector<uint64_t> stamps(launches.size());
+    check(cudaStreamSynchronize(stream_.get()), "run a step");
+    check(cudaMemcpy(stamps.data(), queue_.stamps, std::span(stamps).size_bytes(),
+                     cudaMemcpyDeviceToHost),
+          "report its timings");
+    std::vector<Timing> timings;
+    for (size_t i = 0; i + 1 < launches.size(); ++i) {
+      const auto nanoseconds = static_cast<int64_t>(stamps[i + 1] - stamps[i]);
+      timings.push_back({launches[i].operation, launches[i].kernel, 1e-9 * nanoseconds});
+    }
+    return timings;
+  }
+
+ private:
+  struct Recording {
+    Graph graph;
+    std::vector<Queue::Launch> launches;
+  };
+
+  void launch(std::span<const Pass> passes) {
+    queue_.launches.clear();
+    for (const Pass& pass : passes) {
+      if (pass.tokens > 0) launcher_.run(pass, table_.view(pass));
+    }
+    end_step(queue_);
+  }
+
+  void record_graphs() {
+    const int most = std::min({kMostGraphed, capacity_.tokens, capacity_.spans, capacity_.outputs});
+    for (int tokens = 1; tokens <= most; ++tokens) {
+      for (const bool deep : {false, true}) {
+        const Pass pass = {.tokens = tokens, .outputs = tokens, .spans = tokens, .deep = deep};
+        Graph graph = capture(stream_.get(), [&] { launch({&pass, 1}); });
+        recordings_.push_back({std::move(graph), queue_.launches});
+      }
+    }
+    queue_.launches.clear();
+  }
+
+  const Recording* recording_for(const std::array<Pass, 2>& passes) const {
+    const auto& [generated, prompt] = passes;
+    if (prompt.tokens > 0 || generated.longest_span > 1 || generated.outputs < generated.tokens) {
+      return nullptr;
+    }
+    const size_t index = 2 * (generated.tokens - 1) + generated.deep;
+    return index < recordings_.size() ? &recordings_[index] : nullptr;
+  }
+
+  /// To the device if the bytes are constant, else from it.
+  template <typename Byte>
+  void transfer(ValueId value, std::span<Byte> bytes) const {
+    const Rows rows = launcher_.buffer(value);
+    const size_t width = rows.width * sizeof(float);
+    const size_t pitch = rows.pitch() * sizeof(float);
+    for (const auto& [host, device, count] : table_.runs(plan_[value].rows)) {
+      if constexpr (std::is_const_v<Byte>) {
+        check(cudaMemcpy2DAsync(rows[device], pitch, &bytes[host * width], width, width, count,
+                                cudaMemcpyHostToDevice, stream_.get()),
+              "take a step");
+      } else {
+        check(cudaMemcpy2DAsync(&bytes[host * width], width, rows[device], pitch, width, count,
+                                cudaMemcpyDeviceToHost, stream_.get()),
+              "run a step");
+      }
+    }
+  }
+
+  const Plan plan_;
+  const Capacity capacity_;
+  Memory memory_;
+  Stream stream_;
+  Queue queue_;
+  Weights weights_;
+  Launcher launcher_;
+  StepTable table_;
+  std::vector<Recording> recordings_;  ///< by tokens, and then by whether they are deep
+  std::array<Event, kStepsInFlight> ended_;
+  const std::vector<Queue::Launch>* last_launches_ = &queue_.launches;
+  int64_t submitted_ = 0;
+  int64_t waited_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Program> compile_program(const Plan& plan, const Capacity& capacity, const Gpu& gpu,
+                                         Loaders& loaders, const Reporter& reporter) {
+  check_capacity(plan, capacity);
+  return std::make_unique<CudaProgram>(plan, capacity, gpu, loaders, reporter);
+}
+
+}  // namespace quern::cuda

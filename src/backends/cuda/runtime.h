@@ -1,0 +1,90 @@
+// The CUDA runtime, with every status checked and every resource owned.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string_view>
+#include <type_traits>
+#include <vector>
+
+namespace quern::cuda {
+
+/// Throws "the GPU failed to `action`", with the cause.
+void check(cudaError_t status, std::string_view action);
+
+/// Nothing can be done about a failure to release, and the work's own calls report its cause.
+template <typename Handle, auto kRelease>
+struct Release {
+  void operator()(Handle handle) const { kRelease(handle); }
+};
+template <typename Handle, auto kRelease>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Release<Handle, kRelease>>;
+
+using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
+using Event = Owned<cudaEvent_t, cudaEventDestroy>;
+using Graph = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
+/// Host memory that the device can reach.
+using Pinned = Owned<void*, cudaFreeHost>;
+
+Stream make_stream();
+Event make_event();
+Pinned make_pinned(size_t bytes);
+/// Records, without running it, what `enqueue` puts into a stream.
+Graph capture(cudaStream_t stream, const std::function<void()>& enqueue);
+
+uint64_t free_memory();
+
+/// Device memory, asked for piece by piece and taken at once, so that a shortage is known in full.
+class Memory {
+ public:
+  /// `commit` points `owner` at zeros. If one owner asks several times, the most counts.
+  template <typename T>
+  void reserve(T*& owner, int64_t count) {
+    reserve_bytes(static_cast<void*>(&owner), count * sizeof(T));
+  }
+  void commit();
+
+ private:
+  struct Piece {
+    void* owner;
+    uint64_t bytes;
+    Owned<void*, cudaFree> memory;
+  };
+
+  void reserve_bytes(void* owner, uint64_t bytes);
+
+  std::vector<Piece> pieces_;
+};
+
+struct Gpu {
+  int processors = 0;
+  bool overlaps = false;  ///< a kernel may start before the one that it depends on has ended
+  bool wgmma = false;
+};
+
+/// Where kernels are launched. Each notes the device's clock when its inputs are ready.
+struct Queue {
+  struct Launch {
+    int operation;
+    std::string_view kernel;
+  };
+  static constexpr int kMostStamps = 1 << 15;
+
+  Gpu gpu;
+  cudaStream_t stream = nullptr;
+  uint64_t* stamps = nullptr;  ///< on the device, in nanoseconds, one for each of `launches`
+  std::vector<Launch> launches;
+  int operation = 0;
+
+  uint64_t* next_stamp(std::string_view kernel) {
+    if (stamps == nullptr || launches.size() == kMostStamps) return nullptr;
+    launches.push_back({operation, kernel});
+    return stamps + launches.size() - 1;
+  }
+};
+
+}  // namespace quern::cuda

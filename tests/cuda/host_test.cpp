@@ -1,0 +1,73 @@
+// The parts of the back end that need no GPU.
+#include <gmock/gmock.h>
+
+#include "backends/cuda/fusion.h"
+#include "backends/cuda/pack.h"
+#include "base/numbers.h"
+#include "conformance/random.h"
+#include "plan/builder.h"
+
+namespace quern::cuda {
+namespace {
+
+void expect_lossless(const Tensor& tensor) {
+  const ChunkLayout layout(info(tensor.format));
+  const auto columns = static_cast<int>(tensor.shape.columns);
+  const int chunks = ceil_div(columns, kChunk);
+  std::vector<std::byte> stored(tensor.bytes());
+  tensor.read_rows(0, stored);
+  const std::vector<float> weights = tensor.floats();
+
+  for (int first = 0; first < tensor.shape.rows; first += kPanelRows) {
+    PanelRows rows{};
+    for (int row = 0; row < kPanelRows && first + row < tensor.shape.rows; ++row) {
+      rows[row] = &stored[(first + row) * tensor.row_bytes()];
+    }
+    std::vector<uint16_t> packed(chunks * layout.bytes / 2, 0xFFFF);
+    pack_panel(tensor.format, rows, columns, reinterpret_cast<std::byte*>(packed.data()));
+    for (int i = 0; i < kPanelRows * chunks * kChunk; ++i) {
+      const int row = i % kPanelRows;
+      const int column = i / kPanelRows;
+      const bool real = rows[row] != nullptr && column < columns;
+      ASSERT_EQ(weight_at(tensor.format, layout, &packed[column / kChunk * layout.bytes / 2], row,
+                          column % kChunk),
+                real ? weights[(first + row) * columns + column] : 0)
+          << "row " << first + row << ", column " << column;
+    }
+  }
+}
+
+TEST(Packing, LosesNothingAndAddsNothing) {
+  conformance::Random random("packing");
+  for (const FormatInfo& format : kFormats) {
+    SCOPED_TRACE(format.name);
+    EXPECT_EQ(ChunkLayout(format).bytes, byte_size(format.format, kPanelRows * kChunk));
+    expect_lossless(random.weights(format.format, {kChunk + 3 * format.scheme.block, 21}));
+    expect_lossless(random.extreme_weights(format.format, kChunk));
+  }
+}
+
+TEST(Fusion, FoldsOnlyNormsOfWholeRowsThatOnlyProductsRead) {
+  conformance::Random random("fusion");
+  PlanBuilder builder;
+  const Tensor matrix = random.weights(Format::F32, {8, 8});
+  const ValueId x = builder.input(8);
+  const auto norm = [&](int length) { return builder.norm(x, random.vector(length, 1, 2), 0); };
+  builder.linear(norm(4), matrix);
+  builder.linear(builder.output(norm(8)), matrix);
+  const ValueId also_residual = norm(8);
+  builder.linear(also_residual, matrix, {.residual = also_residual});
+  builder.select_rows(norm(8));
+  const ValueId folded = norm(8);
+  builder.route(folded, matrix, {});
+  builder.ffn(folded, {matrix, matrix, matrix});
+  const Plan plan = std::move(builder).finish();
+
+  const Fusion fusion(plan);
+  EXPECT_THAT(fusion.norms, testing::ElementsAre(testing::Key(folded)));
+  const std::vector<int> buffers = assign_buffers(plan, fusion.late_reads).buffer_of;
+  EXPECT_EQ(std::ranges::count(buffers, buffers[static_cast<size_t>(x)]), 1);
+}
+
+}  // namespace
+}  // namespace quern::cuda

@@ -1,0 +1,134 @@
+// Whole models through the engine, with its graphs and its steps queued ahead.
+#include <gmock/gmock.h>
+
+#include <cmath>
+#include <list>
+#include <random>
+
+#include "cuda/on_gpu.h"
+#include "engine/engine.h"
+#include "engine/tokens.h"
+
+namespace quern::cuda {
+namespace {
+
+using Logits = std::vector<std::vector<float>>;
+
+// The generated tokens pass the point from which attention is split.
+constexpr int kPrompt = 365;
+constexpr int kGenerated = 40;
+
+struct Case {
+  TinyModel model;
+  Format cache = Format::F16;
+};
+
+void PrintTo(const Case& setup, std::ostream* out) { *out << setup.model.architecture; }
+
+const Case kCases[] = {
+    {{"llama"}},
+    {{"llama", 4, Format::Q8_0}},
+    {{.architecture = "qwen2", .format = Format::Q5_1, .tied = true}, Format::Q8_0},
+    {{"qwen3", 0, Format::Q6_K, 2, 512, 4, 2, 128, 1024}},
+    {{"qwen3moe", 16, Format::Q4_K, 2, 512, 8, 1, 128, 256}},
+    {{"granitemoe", 8, Format::F16}},
+};
+
+class Models : public OnGpu<Case> {
+ protected:
+  Engine load(const std::string& device, int step_tokens, int sequences = 1) const {
+    return {given().model.file(),
+            {.device = device,
+             .key_format = given().cache,
+             .value_format = given().cache,
+             .sequences = sequences,
+             .step_tokens = step_tokens,
+             .all_logits = true}};
+  }
+
+  static Logits logits_of(Engine&& engine, const std::function<void()>& before_step = [] {}) {
+    return logits_of(engine, before_step);
+  }
+
+  static Logits logits_of(Engine& engine, const std::function<void()>& before_step) {
+    Sequence sequence(engine);
+    sequence.start({.prompt = some_tokens(kPrompt),
+                    .max_tokens = kGenerated,
+                    .forced = some_tokens(kGenerated, 1),
+                    .logits_from = 0});
+    Logits rows;
+    while (rows.size() < kPrompt + kGenerated - 1) {
+      before_step();
+      for (const Event& event : engine.advance()) {
+        if (event.slot == sequence.slot())
+          rows.emplace_back(event.logits.begin(), event.logits.end());
+      }
+    }
+    return rows;
+  }
+
+  std::string gpu() const { return "cuda:" + path(); }
+};
+
+/// The median of ‖ours − truth‖ / ‖truth‖ over some rows.
+double error_of(const Logits& ours, const Logits& truth, int first, int count) {
+  std::vector<double> errors;
+  for (int row = first; row < first + count; ++row) {
+    double error = 0;
+    double size = 0;
+    for (size_t i = 0; i < truth[row].size(); ++i) {
+      error += std::pow(ours[row][i] - truth[row][i], 2);
+      size += std::pow(truth[row][i], 2);
+    }
+    errors.push_back(std::isfinite(error) ? std::sqrt(error / size) : 1);
+  }
+  std::ranges::sort(errors);
+  return errors[count / 2];
+}
+
+TEST_P(Models, GiveTheReferencesLogits) {
+  const Logits truth = logits_of(load("reference", 512));
+  const Logits ours = logits_of(load(gpu(), 512));
+  // A q8_0 cache is itself further from the reference than that; the CPU has the same one.
+  const Logits on_cpu = logits_of(load("cpu", 512));
+  for (const auto& [first, count] : {std::pair(0, kPrompt), {kPrompt, kGenerated - 1}}) {
+    const double bound = given().cache == Format::Q8_0    ? error_of(on_cpu, truth, first, count)
+                         : is_float(given().model.format) ? 2e-3
+                                                          : 3e-3;
+    EXPECT_LE(error_of(ours, truth, first, count), bound) << "from position " << first;
+  }
+}
+
+void expect_same_bits(const Logits& found, const Logits& expected) {
+  for (size_t row = 0; row < expected.size(); ++row) {
+    ASSERT_TRUE(std::ranges::equal(std::as_bytes(std::span(found[row])),
+                                   std::as_bytes(std::span(expected[row]))))
+        << "position " << row;
+  }
+}
+
+TEST_P(Models, GiveTheSameBitsAloneAndAmong31ThatComeAndGo) {
+  const Logits alone = logits_of(load(gpu(), 512));
+  expect_same_bits(logits_of(load(gpu(), 512)), alone);
+  expect_same_bits(logits_of(load(gpu(), 7)), alone);
+
+  Engine engine = load(gpu(), 100, 32);
+  std::mt19937 random(1);
+  std::list<Sequence> others;
+  for (const size_t crowd : {31, 1, 5}) {
+    others.clear();
+    const auto churn = [&] {
+      if (others.size() == crowd && random() % 3 == 0) others.pop_front();
+      while (others.size() < crowd) {
+        others.emplace_back(engine).start({.prompt = some_tokens(1 + random() % 20, random()),
+                                           .sampler = engine.default_sampler()});
+      }
+    };
+    expect_same_bits(logits_of(engine, churn), alone);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, Models, testing::Combine(kPaths, testing::ValuesIn(kCases)));
+
+}  // namespace
+}  // namespace quern::cuda
