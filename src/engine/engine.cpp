@@ -27,7 +27,8 @@ Engine::Engine(const gguf::File& file, const LoadOptions& options, const Reporte
       default_sampler_(quern::default_sampler(file.metadata, reporter)),
       backend_(open_device(options.device, options.threads, reporter)),
       sizing_(fit(model_, options, *backend_, reporter)),
-      scheduler_({sizing_.capacity, sizing_.context, model_.vocabulary(), model_.logits()}),
+      scheduler_({sizing_.capacity, sizing_.context, model_.vocabulary(), model_.logits(),
+                  backend_->has_one_arithmetic()}),
       program_(backend_->compile(model_.plan, sizing_.capacity, reporter)) {}
 
 std::span<const Event> Engine::advance() {

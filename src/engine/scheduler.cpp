@@ -34,6 +34,7 @@ Slot Scheduler::fork(Slot parent) {
   require(std::ranges::count(running_, parent) == 0, "cannot fork a sequence while it runs");
   const Slot child = require_room(state_.fork(parent), limits_.capacity.spans);
   at(child).tokens = at(parent).tokens;
+  at(child).read = at(parent).read;
   return child;
 }
 
@@ -50,8 +51,10 @@ int Scheduler::start(Slot slot, Request request) {
   const int shared =
       std::ranges::mismatch(request.prompt, sequence.tokens).in1 - request.prompt.begin();
   // The cache holds no logits, so the positions that must give some are read again.
-  stop(slot, std::min({shared, prompt - 1, request.logits_from}));
+  stop(slot, std::min({shared, prompt - 1, request.logits_from,
+                       limits_.reuses_answers ? kNoLimit : sequence.read}));
 
+  sequence.read = prompt;
   sequence.end = prompt + std::min(request.max_tokens, limits_.context - prompt);
   sequence.tokens.reserve(sequence.end);  // steps borrow from it while it grows
   sequence.tokens.assign(request.prompt.begin(), request.prompt.end());

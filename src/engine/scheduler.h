@@ -20,6 +20,8 @@ class Scheduler {
     int context = 0;
     int vocabulary = 0;
     ValueId logits{};
+    /// Whether a prompt may take over the cache of an earlier answer, or must read that text again.
+    bool reuses_answers = true;
   };
 
   /// Borrowed from the scheduler until its next call.
@@ -56,7 +58,8 @@ class Scheduler {
     Request request;
     /// The prompt and the answer so far. A token still on the device is a `sampled_token`.
     std::vector<Token> tokens;
-    int end = 0;  ///< the length at which the answer ends
+    int read = 0;  ///< the first tokens, which came in prompts
+    int end = 0;   ///< the length at which the answer ends
 
     /// Which token of the answer is sampled at `position`, if any is.
     std::optional<int> answer_index(int position) const;

@@ -94,7 +94,7 @@ void check_memory(const Sizing& sizing, const Room& room) {
   fail("the model needs {} ({} of weights, {} of cache, {} of buffers), but {} holds {}; {}",
        format_bytes(need.total()), format_bytes(need.weights), format_bytes(need.cache),
        format_bytes(need.buffers), room.name, format_bytes(memory),
-       need.weights > memory       ? "use a smaller model or quantization"
+       need.weights > memory       ? room.cure
        : need.buffers > need.cache ? "feed fewer tokens a step"
                                    : "lower the context with -c");
 }

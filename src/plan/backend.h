@@ -73,6 +73,7 @@ struct Rates {
 struct Room {
   uint64_t bytes = 0;
   std::string_view name = "memory";
+  std::string_view cure = "use a smaller model or quantization";  ///< for weights that do not fit
 };
 
 class Backend {
@@ -84,6 +85,8 @@ class Backend {
   /// The hardware, for people.
   virtual std::string description() const = 0;
   virtual Room room() const { return {machine().memory}; }
+  /// Whether a token leaves the same bits in the cache when it is generated as in a prompt.
+  virtual bool has_one_arithmetic() const { return true; }
   /// The tokens in a step beyond which a prompt is read no faster.
   virtual int best_step_tokens(const Plan& plan) const = 0;
   /// Takes about a second. All zero where there is no limit to speak of.

@@ -41,9 +41,10 @@ Tokens answer_to(const Request& request) {
 /// Runs that model in place of a device, with the tokens themselves as its cache.
 class Rig {
  public:
-  explicit Rig(int step_tokens, int sequences = 1)
+  explicit Rig(int step_tokens, int sequences = 1, bool reuses_answers = true)
       : capacity_{step_tokens, sequences, sequences, sequences * ceil_div(kContext, kPageTokens)},
-        cache_(capacity_.pages) {}
+        cache_(capacity_.pages),
+        scheduler({capacity_, kContext, model_.vocabulary(), model_.logits(), reuses_answers}) {}
 
   std::span<const Event> advance() {
     while (const auto batch = scheduler.next()) submit(*batch);
@@ -101,12 +102,26 @@ class Rig {
   std::deque<Tokens> results_;
 
  public:
-  Scheduler scheduler{{capacity_, kContext, model_.vocabulary(), model_.logits()}};
+  Scheduler scheduler;
   std::vector<std::vector<int>> steps;  ///< the tokens of each span of each step
   int fed_unseen = 0;                   ///< tokens that were fed before the host saw them
 };
 
 using Steps = std::vector<std::vector<int>>;
+
+TEST(Scheduler, ReadsAnAnswerAgainWhereItsCacheWouldHaveOtherBits) {
+  for (const bool reuses_answers : {true, false}) {
+    Rig rig(32, 2, reuses_answers);
+    const Slot slot = rig.scheduler.open();
+    const Tokens question = {5, 6, 7};
+    rig.scheduler.start(slot, {.prompt = question, .max_tokens = 4});
+    const Request next = {.prompt = question + rig.finish().first + question, .max_tokens = 4};
+    for (const Slot each : {rig.scheduler.fork(slot), slot}) {
+      EXPECT_EQ(rig.scheduler.start(each, next), reuses_answers ? 6 : 3);
+      EXPECT_EQ(rig.finish().first, answer_to(next));
+    }
+  }
+}
 
 TEST(Scheduler, ReadsAPromptInChunksAndThenQueuesAhead) {
   Rig rig(8);

@@ -72,7 +72,11 @@ class CudaBackend final : public Backend {
                        format_bytes(device_.totalGlobalMem));
   }
 
-  Room room() const override { return {free_memory(), "the GPU's free memory"}; }
+  Room room() const override {
+    return {free_memory(), "the GPU's free memory", "use --device cpu, or a smaller model"};
+  }
+
+  bool has_one_arithmetic() const override { return false; }
 
   // Each expert needs tiles of its own. A small GPU is full sooner, and has less room for them.
   int best_step_tokens(const Plan&) const override { return gpu_.processors >= 100 ? 4096 : 1024; }
