@@ -83,7 +83,7 @@ class Terminal {
 TEST_F(Cli, ChatKeepsItsCacheBetweenTurns) {
   const std::string bare = home.write("t", "{% for m in messages %}{{ m.content }}.{% endfor %}");
   Terminal chat(home, {"run", save("z.gguf", parrot('.', 32)), "--temp", "0", "-n", "3",
-                       "--chat-template-file", bare});
+                       "--chat-template-file", bare, "--device", "cpu"});
   chat.read_until_prompt();
   EXPECT_THAT(chat.ask("abc"), AllOf(HasSubstr("...\r\n"), HasSubstr("prompt 6 tokens at")));
   // The answer's last token was sampled but never read.

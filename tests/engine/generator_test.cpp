@@ -91,7 +91,8 @@ TEST(Generator, ASecondTurnReadsOnlyWhatIsNewAndEqualsAFreshRun) {
   const Tokens first = some_tokens(70);
   const Tokens second = first + chat.generator.generate(first, options).tokens + some_tokens(9, 1);
   const Answer again = chat.generator.generate(second, options);
-  EXPECT_EQ(again.cached_tokens, 70 + 19);  // the answer's last token was never fed
+  // The answer's last token was never fed.
+  EXPECT_EQ(again.cached_tokens, chat.engine.backend().has_one_arithmetic() ? 70 + 19 : 70);
 
   const Answer fresh = Chat().generator.generate(second, options);
   EXPECT_EQ(fresh.cached_tokens, 0);
