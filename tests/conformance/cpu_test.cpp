@@ -30,14 +30,6 @@ std::set<std::string> tiers() {
 /// The cases that are too large to run unasked form an area of their own.
 constexpr const char* kLarge = "over_4_gib";
 
-/// Sanitizers slow the cases thirtyfold, so unless all are asked for they get every fourth.
-int stride() {
-#ifdef QUERN_SANITIZED
-  if (std::getenv("QUERN_TEST_LARGE") == nullptr) return 4;
-#endif
-  return 1;
-}
-
 class Tier : public testing::TestWithParam<std::tuple<std::string, std::string>> {};
 
 TEST_P(Tier, Conforms) {
@@ -49,13 +41,13 @@ TEST_P(Tier, Conforms) {
     GTEST_SKIP() << "needs 5 GiB of memory; set QUERN_TEST_LARGE=1 to run it";
   }
   const auto backend = cpu::make_backend(tier, 2);
-  int seen = 0;
+  int ran = 0;
   for (const Case& test : cases({.largest = Size::Large})) {
     if ((test.size == Size::Large ? kLarge : area_of(test)) != area) continue;
-    if (seen++ % stride() != 0) continue;
+    ++ran;
     if (const auto fault = find_fault(test, *backend)) ADD_FAILURE() << test.name << ": " << *fault;
   }
-  EXPECT_GT(seen, 0);
+  EXPECT_GT(ran, 0);
 }
 
 std::string name_of(const testing::TestParamInfo<Tier::ParamType>& test) {
