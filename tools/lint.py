@@ -14,7 +14,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build/release"
-SOURCE_FOLDERS = ["src", "apps", "include", "tests", "tools"]
+SOURCE_FOLDERS = ["src", "apps", "include", "tests", "benchmarks", "tools"]
 SCRIPTS = ["dev", ".ci/run", "tests/fuzz/run"]
 
 # A room may include those listed for it, and whatever they may include.
@@ -38,7 +38,11 @@ ROOMS = {
 # Patterns of the files that clang-tidy cannot parse, each with the reason.
 UNPARSED = {"src/backends/cuda/kernels/*.cu": "it cannot read nvcc's commands"}
 # Patterns of the files that are compiled only where a toolchain is found.
-OPTIONAL = {"src/backends/cuda/*": "CUDA", "tests/cuda/*": "CUDA"}
+OPTIONAL = {
+    "src/backends/cuda/*": "CUDA",
+    "tests/cuda/*": "CUDA",
+    "benchmarks/*": "Google Benchmark",
+}
 
 
 def room_of(path: str) -> str | None:
