@@ -2,8 +2,7 @@
 
 #include <fmt/ranges.h>
 
-#include <chrono>
-
+#include "base/stopwatch.h"
 #include "base/thread_pool.h"
 #include "cli/console.h"
 #include "cli/text_input.h"
@@ -38,12 +37,11 @@ ModelFile ModelFile::open(const std::string& name, const std::string& type) {
 }
 
 std::unique_ptr<Engine> ModelFile::load(const LoadOptions& options) const {
-  const auto start = std::chrono::steady_clock::now();
+  const Stopwatch watch;
   auto engine = std::make_unique<Engine>(gguf, options, console_reporter());
-  const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
   note(fmt::format("loaded {} ({}, {}, context {}) in {:.2f} s on {} ({})", name,
                    engine->model().architecture, format_bytes(engine->sizing().memory.weights),
-                   engine->context(), taken.count(), engine->backend().name(),
+                   engine->context(), watch.seconds(), engine->backend().name(),
                    engine->backend().description()));
   return engine;
 }

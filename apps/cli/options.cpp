@@ -3,12 +3,12 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cctype>
 #include <charconv>
 #include <cmath>
 #include <cstdlib>
 #include <sstream>
 
+#include "base/letters.h"
 #include "base/report.h"
 #include "cli/console.h"
 
@@ -63,8 +63,7 @@ float parse_number(const std::string& text) {
 }
 
 std::string parse_choice(std::string_view text, const std::vector<std::string>& choices) {
-  std::string word(text);
-  for (char& letter : word) letter = std::tolower(static_cast<unsigned char>(letter));
+  std::string word = lower_case(text);
   require_usage(std::ranges::count(choices, word) > 0, "{} is not one of {}", quote(text),
                 fmt::format("{}", fmt::join(choices, ", ")));
   return word;

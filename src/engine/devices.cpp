@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 
 #include "backends/cpu/cpu.h"
 #ifdef QUERN_HAS_CUDA
@@ -12,6 +11,7 @@
 #endif
 #include "backends/reference/reference.h"
 #include "base/error.h"
+#include "base/letters.h"
 #include "base/thread_pool.h"
 
 namespace quern {
@@ -53,8 +53,7 @@ std::vector<std::string> device_names() {
 std::unique_ptr<Backend> open_device(std::string_view name, int threads, const Reporter& reporter) {
   require(threads >= 0 && threads <= kMaxThreads, "cannot use {} threads; the limit is {}", threads,
           kMaxThreads);
-  std::string wanted(name);
-  for (char& letter : wanted) letter = std::tolower(static_cast<unsigned char>(letter));
+  const std::string wanted = lower_case(name);
   for (const Kind& kind : kKinds) {
     // Waking a GPU's driver takes long, so kinds that are not asked for are left alone.
     if (wanted != "auto" && !wanted.starts_with(kind.name)) continue;

@@ -12,6 +12,7 @@
 #include <thread>
 
 #include "base/error.h"
+#include "base/letters.h"
 #include "base/output_file.h"
 #include "base/source.h"
 #include "hub/digest.h"

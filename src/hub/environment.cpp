@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "base/error.h"
+#include "base/letters.h"
 #include "base/source.h"
 #include "hub/names.h"
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <exception>
 
+#include "base/letters.h"
 #include "hub/names.h"
 
 namespace quern::hub {

@@ -4,6 +4,8 @@
 #include <array>
 #include <cctype>
 
+#include "base/letters.h"
+
 namespace quern::hub {
 namespace {
 
@@ -59,14 +61,6 @@ bool is_checkpoint_file(std::string_view path) {
   // Mistral's repositories hold the weights a second time, for their own software.
   if (path.ends_with(".safetensors")) return depth == 0 && !path.starts_with("consolidated");
   return std::ranges::count(kSettings, path) > 0;
-}
-
-std::string lower_case(std::string_view text) {
-  std::string lower(text);
-  for (char& letter : lower) {
-    if (letter >= 'A' && letter <= 'Z') letter += 'a' - 'A';
-  }
-  return lower;
 }
 
 }  // namespace quern::hub

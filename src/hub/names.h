@@ -21,7 +21,4 @@ bool is_safe_path(std::string_view path);
 /// Whether conversion reads the file at this path in a checkpoint.
 bool is_checkpoint_file(std::string_view path);
 
-/// ASCII letters only.
-std::string lower_case(std::string_view text);
-
 }  // namespace quern::hub

@@ -3,10 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cctype>
 #include <charconv>
 
 #include "base/error.h"
+#include "base/letters.h"
 #include "base/report.h"
 #include "hub/convert.h"
 
@@ -57,9 +57,9 @@ std::vector<std::string> conversion_types() {
 }
 
 const Recipe& find_recipe(std::string_view name) {
-  const auto lower = [](unsigned char letter) { return std::tolower(letter); };
+  const std::string lower = lower_case(name);
   for (const Recipe& recipe : kRecipes) {
-    if (std::ranges::equal(name, recipe.name, {}, lower)) return recipe;
+    if (lower == recipe.name) return recipe;
   }
   fail("cannot convert to {}; the types are {}", quote(name), fmt::join(conversion_types(), ", "));
 }

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <thread>
 
+#include "base/letters.h"
 #include "hub/names.h"
 
 namespace quern::hub {

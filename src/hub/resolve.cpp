@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/letters.h"
 #include "hub/cache.h"
 #include "hub/convert.h"
 #include "hub/fill.h"

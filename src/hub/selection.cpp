@@ -6,6 +6,7 @@
 #include <set>
 
 #include "base/error.h"
+#include "base/letters.h"
 #include "hub/names.h"
 
 namespace quern::hub {

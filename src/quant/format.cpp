@@ -1,7 +1,8 @@
 #include "quant/format.h"
 
 #include <algorithm>
-#include <cctype>
+
+#include "base/letters.h"
 
 namespace quern {
 
@@ -14,9 +15,9 @@ std::optional<Format> format_from_gguf(uint32_t id) {
 }
 
 std::optional<Format> format_from_name(std::string_view name) {
-  const auto lower = [](unsigned char letter) { return std::tolower(letter); };
+  const std::string lower = lower_case(name);
   for (const FormatInfo& candidate : kFormats) {
-    if (std::ranges::equal(name, candidate.name, {}, lower)) return candidate.format;
+    if (lower == candidate.name) return candidate.format;
   }
   return std::nullopt;
 }

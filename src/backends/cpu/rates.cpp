@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <atomic>
-#include <chrono>
 
 #include "backends/cpu/memory.h"
 #include "base/machine.h"
+#include "base/stopwatch.h"
 
 namespace quern::cpu {
 namespace {
@@ -17,10 +17,9 @@ double best_rate(ThreadPool& pool, int tasks, const auto& work) {
   double best = 0;
   for (int i = 0; i < kTries; ++i) {
     std::atomic<int64_t> done = 0;
-    const auto start = std::chrono::steady_clock::now();
+    const Stopwatch watch;
     pool.for_each(tasks, [&](int64_t task, int) { done += work(task); });
-    const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
-    best = std::max(best, static_cast<double>(done) / time.count());
+    best = std::max(best, static_cast<double>(done) / watch.seconds());
   }
   return best;
 }
