@@ -65,9 +65,29 @@ struct Measurements {
   std::string model;
   std::string device;
   int64_t peak_bytes = 0;
+  bool whole = true;  ///< on one device, whose limits then apply
   Rates rates;
   std::vector<BenchResult> results;
 };
+
+double share_of_uses(int64_t count, const BenchResult& result) {
+  return static_cast<double>(count) / static_cast<double>(result.traffic.uses);
+}
+
+double bytes_moved_per_token(const BenchResult& result) {
+  const BenchTest& test = result.test;
+  return static_cast<double>(result.traffic.bytes_moved) / (test.prompt + test.generated) /
+         test.parallel / static_cast<double>(result.seconds.size());
+}
+
+std::string traffic_line(const BenchResult& result) {
+  const auto percent = [&](int64_t count) { return 100 * share_of_uses(count, result); };
+  const int64_t on_host = result.traffic.on_host;
+  return fmt::format("\nExpert cache in {}: {:.1f}% hits, {}{} moved for each token\n",
+                     test_name(result.test), percent(result.traffic.hits),
+                     on_host > 0 ? fmt::format("{:.1f}% left to the CPU, ", percent(on_host)) : "",
+                     format_bytes(bytes_moved_per_token(result)));
+}
 
 std::string as_table(const Measurements& measured) {
   std::vector<Row> rows = {{"test", "device", "tokens/s", "share of the limit"}};
@@ -83,6 +103,7 @@ std::string as_table(const Measurements& measured) {
                     measured.rates.bytes_per_second / 1e9, measured.rates.macs_per_second / 1e9);
   }
   for (const BenchResult& result : measured.results) {
+    if (result.traffic.uses > 0) text += traffic_line(result);
     if (!result.profile.empty()) text += profile_table(result, measured.rates);
   }
   return text;
@@ -104,6 +125,11 @@ std::string as_json(const Measurements& measured) {
     json["stddev_ts"] = result.deviation;
     json["samples_seconds"] = result.seconds;
     json["peak_bytes"] = measured.peak_bytes;
+    if (result.traffic.uses > 0) {
+      json["expert_hit_rate"] = share_of_uses(result.traffic.hits, result);
+      json["expert_cpu_rate"] = share_of_uses(result.traffic.on_host, result);
+      json["expert_bytes_moved_per_token"] = bytes_moved_per_token(result);
+    }
     if (const std::optional<LimitShare> limit = share_of_limit(result, measured.rates)) {
       json["limit"] = limit_name(*limit);
       json["limit_share"] = limit->share;
@@ -144,12 +170,15 @@ class Bench final : public Command {
     return model_.options() + lists + own;
   }
 
+  ModelArgument* model() override { return &model_; }
+
   void run() override {
     const std::vector<BenchTest> tests = this->tests();
     require_usage(!tests.empty(), "with -p 0 and -n 0 there is nothing to time");
     Measurements measured = measure(tests);
-    if (limits_ || form_ != "json") {
-      // Only now that the model has gone: this takes much memory of its own.
+    // This takes much memory of its own: only once the model has gone, and not within a budget.
+    const bool budgeted = model_.load.memory > 0 || model_.load.gpu_memory > 0;
+    if (limits_ || (form_ != "json" && measured.whole && !budgeted)) {
       measured.rates = open_device(measured.device, model_.load.threads)->measure_rates();
     }
     print(form_ == "json" ? as_json(measured) : as_table(measured));
@@ -177,7 +206,7 @@ class Bench final : public Command {
   Measurements measure(const std::vector<BenchTest>& tests) const {
     const ModelFile file = model_.open();
     const std::unique_ptr<Engine> engine = file.load(bench_options(model_.load, tests));
-    Measurements measured{.model = file.path, .device = engine->backend().name()};
+    Measurements measured{.model = file.path, .device = engine->backend().name(), .whole = engine->fit().is_whole()};
     for (const BenchTest& test : tests) {
       measured.results.push_back(run_bench(*engine, test, repetitions_, console_reporter()));
       std::vector<ProfileEntry>& profile = measured.results.back().profile;

@@ -8,6 +8,8 @@
 
 namespace quern::cli {
 
+class ModelArgument;
+
 class Command {
  public:
   virtual ~Command() = default;
@@ -15,6 +17,8 @@ class Command {
   virtual Options options() = 0;
   /// Fails by throwing.
   virtual void run() = 0;
+  /// The model that the command would split over the ranks of a job. Null if it does not run one.
+  virtual ModelArgument* model() { return nullptr; }
 };
 
 struct NamedCommand {

@@ -105,6 +105,18 @@ std::vector<Row> memory_rows(const Facts::Runnable& model) {
   return rows;
 }
 
+std::vector<Row> placement_rows(const Fit& fit) {
+  std::vector<Row> rows;
+  for (const std::string& line : lines_of(fit)) rows.push_back({line});
+  return rows;
+}
+
+Json to_json(const MemoryNeed& need) {
+  return {{"weights", need.weights}, {"cache", need.cache},
+          {"state", need.state},     {"buffers", need.buffers},
+          {"expert_cache", need.expert_cache}, {"total", need.total()}};
+}
+
 /// Layers repeat, so the two ends of a plan tell most of it.
 std::vector<Row> plan_rows(const std::vector<std::string>& plan, bool whole) {
   constexpr size_t kFirst = 12;
@@ -158,6 +170,7 @@ std::string as_text(const ModelFile& file, const Facts& facts, bool all) {
   if (facts.model) {
     text += section("Plan", plan_rows(facts.model->plan, all), "><");
     text += section("Memory needed", memory_rows(*facts.model), "<><");
+    text += section("Placement, with padding and scratch", placement_rows(facts.model->fit), "<");
   }
   text.pop_back();
   return text;
@@ -169,11 +182,15 @@ void add_runnable(Json& json, const Facts::Runnable& model) {
   json["trained_context"] = model.trained_context;
   json["context"] = model.context;
   json["bytes_read_per_token"] = model.bytes_read_per_token;
-  json["memory"] = {{"weights", model.memory.weights},
-                    {"cache", model.memory.cache},
-                    {"state", model.memory.state},
-                    {"buffers", model.memory.buffers},
-                    {"total", model.memory.total()}};
+  json["memory"] = to_json(model.memory);
+  for (const Part& part : model.fit.parts) {
+    json["placement"].push_back({{"device", part.on_gpu ? "gpu" : "cpu"},
+                                 {"first_layer", part.first.layer},
+                                 {"layers", part.end.layer - part.first.layer},
+                                 {"memory", to_json(part.memory)},
+                                 {"experts_outside", part.experts_outside},
+                                 {"room", part.room.bytes}});
+  }
   json["plan"] = model.plan;
 }
 

@@ -5,6 +5,7 @@
 #include "cli/command.h"
 #include "cli/completion.h"
 #include "cli/console.h"
+#include "cli/job.h"
 #include "cli/signals.h"
 
 namespace quern::cli {
@@ -37,7 +38,7 @@ int run(const std::vector<std::string>& arguments) {
     if (!arguments.empty() && arguments[0] == "complete") {
       print_completions(commands, std::span(arguments).subspan(1));
     } else if (Command* command = parse_arguments(commands, arguments)) {
-      command->run();
+      run_as_rank(*command);
     }
     return 0;
   } catch (const UsageError& error) {

@@ -18,13 +18,21 @@ Reader cache_format(Format& format) {
   };
 }
 
+Reader size(uint64_t& bytes) {
+  return [&bytes](const std::string& value) { bytes = parse_size(value); };
+}
+
 Options llama_cpp_habits() {
+  constexpr const char* kFitted = "--device and --gpu-memory choose where a model runs";
   return {
       without_effect("-fa, --flash-attn ON", "attention is always tiled"),
       without_effect("-mmp ON", "weights are always read, never mapped"),
       without_effect("--no-mmap", "weights are always read, never mapped"),
       without_effect("-b, --batch-size N", "-ub sets the tokens of a step"),
-      without_effect("-ngl, --gpu-layers, --n-gpu-layers N", "--device chooses where a model runs"),
+      without_effect("-ngl, --gpu-layers, --n-gpu-layers N", kFitted),
+      without_effect("-ncmoe, --n-cpu-moe N", kFitted),
+      without_effect("-cmoe, --cpu-moe", kFitted),
+      without_effect("-ot, --override-tensor PATTERN", kFitted),
   };
 }
 
@@ -76,6 +84,9 @@ Options ModelArgument::loading_options() {
       Option("-ctk, --cache-type-k TYPE", "of the cache's keys: f16 (default) or q8_0",
              cache_format(load.key_format)),
       Option("-ctv, --cache-type-v TYPE", "of its values", cache_format(load.value_format)),
+      Option("--memory SIZE", "the most memory to take, such as 8G (default: what is available)",
+             size(load.memory)),
+      Option("--gpu-memory SIZE", "the same for the GPU", size(load.gpu_memory)),
       Option("-ub, --ubatch-size N", "the most tokens in a step (default: the device's best)",
              integer(load.step_tokens, 1, kMaxContext)),
   };

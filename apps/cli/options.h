@@ -3,6 +3,7 @@
 
 #include <fmt/core.h>
 
+#include <cstdint>
 #include <functional>
 #include <limits>
 #include <optional>
@@ -55,6 +56,8 @@ constexpr int kMaxInt = std::numeric_limits<int>::max();
 
 int parse_integer(std::string_view text, int least, int most = kMaxInt);
 float parse_number(const std::string& text);
+/// Such as "8G" or "1.5GiB", which are powers of 1,024, or "8GB", a power of 1,000. At least 1.
+uint64_t parse_size(const std::string& text);
 /// The word among `choices`, which are in lower case, that `text` is in any case.
 std::string parse_choice(std::string_view text, const std::vector<std::string>& choices);
 

@@ -129,6 +129,8 @@ class Run final : public Command {
            steering_.options();
   }
 
+  ModelArgument* model() override { return &model_; }
+
   void run() override {
     require_usage(!raw_ || !(system_.given() || template_file_),
                   "--raw uses no chat template, so it takes neither one nor a system message");

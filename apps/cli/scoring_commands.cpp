@@ -35,6 +35,8 @@ class Logits final : public Command {
     return model_.options() + own;
   }
 
+  ModelArgument* model() override { return &model_; }
+
   void run() override {
     const ModelFile file = model_.open();
     std::error_code absent;
@@ -96,8 +98,11 @@ class MeasurePerplexity final : public Command {
     return model_.options() + text_.prompt_options("the text") + own;
   }
 
+  ModelArgument* model() override { return &model_; }
+
   void run() override {
     require_usage(baseline_ || baseline_type_.empty(), "--against-type needs --against");
+    require_usage(!baseline_ || model_.load.link == nullptr, "--against does not work under mpirun");
     const ModelFile file = model_.open();
     const std::string text = text_.read();
     const text::Tokenizer tokenizer(file.gguf.metadata, console_reporter());

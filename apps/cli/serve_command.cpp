@@ -59,6 +59,8 @@ class Serve final : public Command {
     return model_.options() + network_options() + serving_options() + steering_.options();
   }
 
+  ModelArgument* model() override { return &model_; }
+
   void run() override {
     model_.check();
     read_keys();

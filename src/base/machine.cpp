@@ -31,6 +31,24 @@ std::optional<double> memory_limit_of(const std::filesystem::path& group) {
   return limited ? std::optional(bytes) : std::nullopt;
 }
 
+/// From a file with a name and a number at the start of each line.
+std::optional<double> entry_in(const std::filesystem::path& file, std::string_view wanted) {
+  std::ifstream lines(file);
+  double number = 0;
+  for (std::string name, unit; lines >> name >> number && std::getline(lines, unit);) {
+    if (name == wanted) return number;
+  }
+  return std::nullopt;
+}
+
+/// The group's cached files count towards its limit too, but give way.
+std::optional<double> memory_left_in(const std::filesystem::path& group) {
+  const std::optional<double> limit = memory_limit_of(group);
+  if (!limit) return std::nullopt;
+  const auto used = [&](const char* name) { return entry_in(group / "memory.stat", name).value_or(0); };
+  return std::max(*limit - used("anon") - used("total_rss"), 0.0);
+}
+
 std::optional<double> tightest_limit(const std::filesystem::path& root, auto limit_of) {
   std::optional<double> tightest;
   std::ifstream groups(root / "proc/self/cgroup");
@@ -89,6 +107,12 @@ std::optional<double> cpu_quota(const std::filesystem::path& root) {
 
 std::optional<double> memory_limit(const std::filesystem::path& root) {
   return tightest_limit(root, memory_limit_of);
+}
+
+uint64_t available_memory(const std::filesystem::path& root) {
+  const std::optional<double> kibibytes = entry_in(root / "proc/meminfo", "MemAvailable:");
+  const double bytes = kibibytes ? *kibibytes * 1024 : machine().memory;
+  return std::min(bytes, tightest_limit(root, memory_left_in).value_or(bytes));
 }
 
 }  // namespace quern

@@ -23,4 +23,7 @@ std::optional<double> cpu_quota(const std::filesystem::path& root = "/");
 /// The same for memory, in bytes.
 std::optional<double> memory_limit(const std::filesystem::path& root = "/");
 
+/// The bytes that could be taken now without swapping, and within every control group's limit.
+uint64_t available_memory(const std::filesystem::path& root = "/");
+
 }  // namespace quern

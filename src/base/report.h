@@ -14,6 +14,8 @@ struct Reporter {
   /// Called on the job's own thread. It may throw `Error` to cancel the job.
   std::function<void(std::string_view what, uint64_t done, uint64_t total)> progress =
       [](std::string_view, uint64_t, uint64_t) {};
+  /// A line that holds no surprise, but that a command would show.
+  std::function<void(std::string_view line)> detail = [](std::string_view) {};
 };
 
 /// Text from a file or a user, made fit for a one-line message: quoted, escaped and cut short.

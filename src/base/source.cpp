@@ -8,10 +8,13 @@
 #include <array>
 #include <cerrno>
 #include <climits>
+#include <mutex>
+#include <optional>
 #include <system_error>
 
 #include "base/descriptor.h"
 #include "base/error.h"
+#include "base/numbers.h"
 #include "base/report.h"
 
 namespace quern {
@@ -41,8 +44,28 @@ class FileSource final : public Source {
     }
   }
 
+#ifdef O_DIRECT
+  // What a direct read cannot deliver, a plain one delivers or explains.
+  std::span<std::byte> read_direct(uint64_t offset, size_t bytes, std::byte* room) const override {
+    constexpr size_t kBlock = kDirectSlack / 2;
+    std::call_once(reopening_, [this] {
+      try {
+        direct_.emplace(fmt::format("/proc/self/fd/{}", file_.get()), O_RDONLY | O_DIRECT);
+      } catch (const Error&) {
+        direct_.reset();  // not every file system has direct reads
+      }
+    });
+    const size_t lead = offset % kBlock;
+    const bool delivered = direct_ && pread(direct_->get(), room, round_up(lead + bytes, kBlock),
+                                            offset - lead) >= static_cast<ssize_t>(lead + bytes);
+    return delivered ? std::span(room + lead, bytes) : Source::read_direct(offset, bytes, room);
+  }
+#endif
+
  private:
   Descriptor file_;
+  mutable std::once_flag reopening_;
+  mutable std::optional<Descriptor> direct_;
   uint64_t size_ = 0;
 };
 

@@ -18,6 +18,14 @@ class Source {
   virtual uint64_t size() const = 0;
   /// Fills all of `out`, or throws.
   virtual void read(uint64_t offset, std::span<std::byte> out) const = 0;
+
+  /// Reads past the system's cache of files, where it can, and returns where the bytes are. `room`
+  /// is aligned to a page, and `kDirectSlack` longer than they.
+  virtual std::span<std::byte> read_direct(uint64_t offset, size_t bytes, std::byte* room) const {
+    read(offset, {room, bytes});
+    return {room, bytes};
+  }
+  static constexpr size_t kDirectSlack = 2 * 4096;
 };
 
 /// Opens a regular file.

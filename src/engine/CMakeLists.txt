@@ -1,4 +1,6 @@
-quern_room(engine USES models state text cpu reference)
+quern_room(engine USES models state text cluster cpu reference)
+set_source_files_properties(ranks.cpp PROPERTIES
+  COMPILE_DEFINITIONS QUERN_VERSION="${PROJECT_VERSION}")
 
 # The GPUs' back ends that this build has. Elsewhere than on Apple's systems, Metal is only emulated.
 set(gpus cuda opencl)

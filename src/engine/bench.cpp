@@ -113,11 +113,13 @@ BenchResult run_bench(Engine& engine, const BenchTest& test, int repetitions,
   Bench bench(engine, test);
   bench.time(prompt, std::clamp(test.generated, 1, 2));
   BenchResult result = {.test = test, .work = work_of(engine, test)};
+  result.traffic.add(engine.traffic(), -1);
   for (int done = 1; done <= repetitions; ++done) {
     result.seconds.push_back(bench.time(prompt, std::max(test.generated, 1)));
     result.mean += tokens / result.seconds.back() / repetitions;
     reporter.progress("measuring", done, repetitions);
   }
+  result.traffic.add(engine.traffic());
   result.profile = engine.profile();
   double squares = 0;
   for (const double seconds : result.seconds)

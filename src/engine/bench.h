@@ -25,6 +25,7 @@ struct BenchResult {
   double mean = 0;                    ///< tokens a second, over all sequences
   double deviation = 0;               ///< of those rates
   Work work;                          ///< of one repetition
+  ExpertTraffic traffic;              ///< of all of them
   std::vector<ProfileEntry> profile;  ///< of its last step
 };
 

@@ -83,6 +83,12 @@ std::vector<std::string> device_names() {
   return names;
 }
 
+void share_devices([[maybe_unused]] int process, [[maybe_unused]] int processes) {
+#ifdef QUERN_HAS_CUDA
+  cuda::take_turn(process, processes);
+#endif
+}
+
 std::unique_ptr<Backend> open_device(std::string_view name, int threads, const Reporter& reporter) {
   require(threads >= 0 && threads <= kMaxThreads, "cannot use {} threads; the limit is {}", threads,
           kMaxThreads);

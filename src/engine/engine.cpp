@@ -1,18 +1,30 @@
 #include "engine/engine.h"
 
+#include <algorithm>
+
 #include "base/error.h"
+#include "engine/chain.h"
 #include "engine/devices.h"
+#include "engine/ranks.h"
 
 namespace quern {
 namespace {
 
-Sizing fit(const models::Model& model, const LoadOptions& options, const Backend& backend,
-           const Reporter& reporter) {
-  const Room room = backend.room();
-  const Sizing sizing =
-      choose_sizes(model, options, backend.best_step_tokens(model.plan), room.bytes, reporter);
-  check_memory(sizing, room);
-  return sizing;
+std::vector<Site> all_sites(const gguf::File& file, const models::Model& model,
+                            const LoadOptions& options, const Backend& device,
+                            const Reporter& reporter) {
+  cluster::Link* link = options.link;
+  const int processes = link != nullptr ? link->place().local_ranks : 1;
+  const Site own = survey_site(device, model, options, processes, reporter);
+  return link != nullptr ? gather_sites(*link, file, own) : std::vector{own};
+}
+
+Fit announced(Fit fit, const Reporter& reporter) {
+  check_fit(fit);
+  for (const std::string& line : lines_of(fit)) {
+    (fit.is_whole() ? reporter.detail : reporter.note)(line);
+  }
+  return fit;
 }
 
 StepShape shape_of(const Step& step) {
@@ -26,14 +38,19 @@ Engine::Engine(const gguf::File& file, const LoadOptions& options, const Reporte
     : model_(models::describe(file, reporter)),
       default_sampler_(quern::default_sampler(file.metadata, reporter)),
       backend_(open_device(options.device, options.threads, reporter)),
-      sizing_(fit(model_, options, *backend_, reporter)),
-      scheduler_({{sizing_.capacity, retention_of(model_.plan), sizing_.snapshots,
-                   backend_->has_one_arithmetic()},
-                  sizing_.context,
+      sites_(all_sites(file, model_, options, *backend_, reporter)),
+      fit_(announced(fit_model(model_, options, sites_, reporter), reporter)),
+      scheduler_({{sizing().capacity, retention_of(model_.plan), sizing().snapshots,
+                   std::ranges::all_of(sites_, &Site::one_arithmetic)},
+                  context(),
                   model_.vocabulary(),
                   model_.logits(),
-                  suppressed_tokens(file.metadata, model_.vocabulary())}),
-      program_(backend_->compile(model_.plan, sizing_.capacity, reporter)) {}
+                  suppressed_tokens(file.metadata, model_.vocabulary()),
+                  fit_.parts.size() > 1 ? static_cast<int>(sites_.size()) : 0}),
+      program_(options.link != nullptr
+                   ? lead_ranks(*options.link, model_, fit_, *backend_, options.threads, reporter)
+                   : compile_parts(model_.plan, fit_.parts, 0, sizing().capacity, *backend_,
+                                   options.threads, reporter)) {}
 
 std::span<const Event> Engine::advance() {
   // The scheduler counts a step as written once it is handed out, so it cannot outlive a lost one.
@@ -51,7 +68,7 @@ std::span<const Event> Engine::advance() {
 }
 
 std::vector<ProfileEntry> Engine::profile() const {
-  return profile_of(model_.plan, sizing_.capacity, last_shape_, program_->timings());
+  return profile_of(model_.plan, sizing().capacity, last_shape_, program_->timings());
 }
 
 }  // namespace quern

@@ -4,10 +4,10 @@
 #include <span>
 #include <utility>
 
+#include "engine/fitting.h"
 #include "engine/profile.h"
 #include "engine/request.h"
 #include "engine/scheduler.h"
-#include "engine/sizing.h"
 #include "gguf/file.h"
 #include "models/model.h"
 #include "plan/backend.h"
@@ -24,8 +24,9 @@ class Engine {
 
   const models::Model& model() const { return model_; }
   Backend& backend() const { return *backend_; }
-  const Sizing& sizing() const { return sizing_; }
-  int context() const { return sizing_.context; }
+  const Fit& fit() const { return fit_; }
+  const Sizing& sizing() const { return fit_.sizing; }
+  int context() const { return sizing().context; }
   const Sampler& default_sampler() const { return default_sampler_; }
 
   /// Runs one step for all sequences that have a request. The events, of which a chunk of a prompt
@@ -34,6 +35,7 @@ class Engine {
   std::span<const Event> advance();
 
   Roster::Load load() const { return scheduler_.load(); }
+  ExpertTraffic traffic() const { return program_->traffic(); }
 
   /// Where the time of the last step went. Its work is counted as if its sequences were alike.
   std::vector<ProfileEntry> profile() const;
@@ -44,7 +46,8 @@ class Engine {
   models::Model model_;
   Sampler default_sampler_;
   std::unique_ptr<Backend> backend_;
-  Sizing sizing_;
+  std::vector<Site> sites_;  ///< by rank
+  Fit fit_;
   Scheduler scheduler_;  // outlives the program, which may still be writing logits into it
   std::unique_ptr<Program> program_;
   StepShape last_shape_;

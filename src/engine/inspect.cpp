@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "backends/cpu/cpu.h"
+#include "base/error.h"
 #include "engine/devices.h"
 #include "engine/work.h"
 
@@ -64,8 +65,14 @@ Facts::Runnable inspect_model(const gguf::File& file, const LoadOptions& options
                               const Reporter& reporter) {
   const models::Model model = models::describe(file, reporter);
   const std::unique_ptr<Backend> device = open_device(options.device, options.threads);
-  const Sizing sizing = choose_sizes(model, options, device->best_step_tokens(model.plan),
-                                     device->room().bytes, reporter);
+  const Site site = survey_site(*device, model, options, 1, reporter);
+  const Fit fit = fit_model(model, options, {&site, 1}, reporter);
+  const Sizing& sizing = fit.sizing;
+  try {
+    check_fit(fit);
+  } catch (const Error& refusal) {
+    reporter.note(refusal.what());
+  }
   Facts::Runnable facts = {
       .layers = model.layers,
       .vocabulary = model.vocabulary(),
@@ -74,6 +81,7 @@ Facts::Runnable inspect_model(const gguf::File& file, const LoadOptions& options
       .snapshots = sizing.snapshots,
       .sampler = default_sampler(file.metadata, reporter),
       .memory = sizing.memory,
+      .fit = fit,
       .cache_bytes_per_token = entry_bytes(model.plan, sizing.capacity, Pool::Full) / kPageTokens,
       .bytes_read_per_token =
           static_cast<int64_t>(step_work(model.plan, sizing.capacity, {}).bytes)};

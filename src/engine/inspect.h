@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "engine/fitting.h"
 #include "engine/request.h"
-#include "engine/sizing.h"
 #include "gguf/file.h"
 
 namespace quern {
@@ -28,6 +28,7 @@ struct Facts {
     int snapshots = 0;  ///< likewise
     Sampler sampler;
     MemoryNeed memory;
+    Fit fit;
     int64_t cache_bytes_per_token = 0;
     int64_t bytes_read_per_token = 0;  ///< to generate one token from an empty cache
     std::vector<std::string> plan;     ///< a line for each operation

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cassert>
+#include <set>
+#include <tuple>
 
 namespace quern {
 
@@ -36,7 +38,7 @@ void Scheduler::drop_rows(SequenceId id) {
 std::optional<Scheduler::Batch> Scheduler::next() {
   if (must_wait()) return {};
   if (in_flight_ == 0) oldest_ = 0;
-  Flight& flight = flights_[(oldest_ + in_flight_) % kStepsInFlight];
+  Flight& flight = flights_[(oldest_ + in_flight_) % flights_.size()];
   flight.rows.clear();
   flight.reads = false;
   // Copies stay until a step has taken them.
@@ -58,6 +60,7 @@ std::optional<Scheduler::Batch> Scheduler::next() {
 }
 
 bool Scheduler::must_wait() const {
+  if (limits_.micro_batches > 0) return in_flight_ == limits_.micro_batches;
   if (in_flight_ != 1) return in_flight_ > 0;
   // A prompt's step is long. Queueing behind it would gain nothing, and would delay both the first
   // token and a cancellation. And to leave a sequence out until its mask is known would split the
@@ -67,9 +70,38 @@ bool Scheduler::must_wait() const {
          });
 }
 
+std::pair<std::vector<SequenceId>, int> Scheduler::candidates() const {
+  const std::span<const SequenceId> running = roster_.running();
+  const int most = limits_.cache.capacity.tokens;
+  const int batches = limits_.micro_batches;
+  if (batches == 0) return {{running.begin(), running.end()}, most};
+
+  std::set<SequenceId> awaited;
+  for (int age = 0; age < in_flight_; ++age) {
+    for (const auto& [id, position] : flights_[(oldest_ + age) % batches].rows) {
+      if (id && transcript(*id).samples_at(position)) awaited.insert(*id);
+    }
+  }
+  const auto answering = [&](SequenceId id) { return roster_.answering(id); };
+  const int answers = ceil_div<int>(std::ranges::count_if(running, answering), batches);
+  std::vector<SequenceId> chosen;
+  int taken = 0;
+  int64_t unread = 0;
+  for (const SequenceId id : running) {
+    if (awaited.contains(id) || (answering(id) && ++taken > answers)) continue;
+    chosen.push_back(id);
+    if (roster_.admitted(id) && !answering(id)) unread += roster_.unread(id);
+  }
+  // A short prompt is cut too, so that the next rank starts on it soon.
+  const int64_t reading = std::max<int64_t>(ceil_div(unread, batches), ceil_div(most, 4));
+  return {chosen, std::min<int64_t>(answers + reading, most)};
+}
+
 std::vector<Roster::Share> Scheduler::share_out() const {
   std::vector<Roster::Share> shares;
-  int tokens = limits_.cache.capacity.tokens;
+  std::vector<SequenceId> ready;
+  int tokens = 0;
+  std::tie(ready, tokens) = candidates();
   int outputs = limits_.cache.capacity.outputs;
   const auto give = [&](SequenceId id) {
     const int silent = transcript(id).next_output - cached(id);
@@ -81,13 +113,13 @@ std::vector<Roster::Share> Scheduler::share_out() const {
   };
 
   // Answers go first, so that a long prompt never stalls them.
-  for (const SequenceId id : roster_.running()) {
+  for (const SequenceId id : ready) {
     if (roster_.answering(id)) give(id);
   }
   // Up to half of the rest goes to prompts that it can finish, so that they need not wait either.
   int budget = tokens / 2;
   std::vector<SequenceId> long_ones;
-  for (const SequenceId id : roster_.running()) {
+  for (const SequenceId id : ready) {
     if (!roster_.admitted(id) || roster_.answering(id)) continue;
     if (roster_.unread(id) > budget) {
       long_ones.push_back(id);
@@ -132,7 +164,7 @@ Step Scheduler::make_step(Flight& flight) {
 std::span<const Event> Scheduler::complete(std::span<const Token> sampled) {
   assert(in_flight_ > 0);
   const Flight& flight = flights_[oldest_];
-  oldest_ = (oldest_ + 1) % kStepsInFlight;
+  oldest_ = (oldest_ + 1) % flights_.size();
   --in_flight_;
 
   events_.clear();

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <optional>
 #include <span>
 #include <vector>
@@ -19,6 +18,10 @@ class Scheduler {
     int vocabulary = 0;
     ValueId logits{};
     std::vector<Token> suppressed;  ///< in every request
+    /// For a model in several parts: the steps in flight, over which the work is spread. None of
+    /// them has a sequence whose last token is still on its way. With 0, a step is queued behind
+    /// the one that samples its tokens.
+    int micro_batches = 0;
   };
 
   /// Borrowed from the scheduler until its next call.
@@ -27,7 +30,10 @@ class Scheduler {
     Step step;
   };
 
-  explicit Scheduler(const Limits& limits) : limits_(limits), roster_(limits.cache) {}
+  explicit Scheduler(const Limits& limits)
+      : limits_(limits),
+        roster_(limits.cache),
+        flights_(limits.micro_batches > 0 ? limits.micro_batches : kStepsInFlight) {}
 
   /// A new, empty sequence. Throws if there is no room for another.
   SequenceId open() { return roster_.open(); }
@@ -66,13 +72,15 @@ class Scheduler {
 
   void drop_rows(SequenceId id);
   bool must_wait() const;
+  /// The running sequences that may be in the next step, and the most tokens that it should have.
+  std::pair<std::vector<SequenceId>, int> candidates() const;
   std::vector<Roster::Share> share_out() const;
   void add_span(const Roster::Share& share, Flight& flight);
   Step make_step(Flight& flight);
 
   Limits limits_;
   Roster roster_;
-  std::array<Flight, kStepsInFlight> flights_;
+  std::vector<Flight> flights_;
   int oldest_ = 0;
   int in_flight_ = 0;
 

@@ -210,6 +210,7 @@ class Service::Loop {
     published_.cache_in_use = int64_t{load.pages_in_use} * kPageTokens;
     published_.snapshots = load.snapshots;
     published_.preemptions = load.preemptions;
+    published_.experts = engine_.traffic();
   }
 
   // The thread's own.

@@ -75,6 +75,7 @@ struct ServiceStatistics {
   int64_t sampled_tokens = 0;
   int64_t preemptions = 0;
   double busy_seconds = 0;
+  ExpertTraffic experts;
 };
 
 /// Jobs start in the order they came, and each gets the answer that it would get alone. Any thread

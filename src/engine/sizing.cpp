@@ -1,6 +1,7 @@
 #include "engine/sizing.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "base/error.h"
 #include "engine/request.h"
@@ -58,17 +59,15 @@ struct Counts {
 };
 
 /// Starts from the least that will do, and raises what the options leave open, in the order of the
-/// `choose` functions, within seven eighths of the memory.
+/// `choose` functions, as long as that adds no strain.
 class Sizer {
  public:
-  Sizer(const models::Model& model, const LoadOptions& options, int best_step_tokens,
-        uint64_t memory)
+  Sizer(const models::Model& model, const LoadOptions& options, const Means& means)
       : model_(model),
         options_(options),
         retention_(retention_of(model.plan)),
-        buffers_(assign_buffers(model.plan).buffers),
-        best_step_tokens_(best_step_tokens),
-        budget_(memory / 8 * 7) {
+        needs_(model.plan),
+        means_(means) {
     const bool costly = retention_.needs_snapshots();
     counts_ = {.cache_tokens = options.cache_tokens.value_or(0),
                .sequences = costly ? options.sequences.value_or(1) : wanted_sequences(),
@@ -83,6 +82,9 @@ class Sizer {
     }
     counts_.context = options_.longest > 0 ? options_.longest : options_.context;
     if (counts_.context == 0) counts_.context = default_context(reporter);
+    strain_ = means_.strain(sizing());
+    // Once weights are left outside, all else is at their cost.
+    budget_ = strain_ == Strain::None ? means_.memory : sizing().memory.total() + means_.memory / 8;
     if (counts_.context <= trained) return;
     reporter.note(fmt::format(
         "the context of {} tokens is beyond the {} that the model was trained for; expect worse "
@@ -132,30 +134,47 @@ class Sizer {
     return options_.sequences.value_or(shared() ? kServiceSequences : 1);
   }
   bool fits(const Counts& counts, uint64_t limit) const {
-    return sizing_for(counts).memory.total() <= limit;
+    const Sizing sizing = sizing_for(counts);
+    return sizing.memory.total() <= limit && means_.strain(sizing) <= strain_;
+  }
+
+  Strain strain_at(int context) const {
+    Counts trial = counts_;
+    trial.context = context;
+    return means_.strain(sizing_for(trial));
+  }
+
+  /// Up to `wanted`, and at least the smallest cut.
+  int longest_context(int wanted, Strain most) const {
+    const auto will_do = [&](int pages) { return strain_at(pages * kPageTokens) <= most; };
+    return std::min(wanted, kPageTokens * largest(kSmallestCut / kPageTokens,
+                                                  ceil_div(wanted, kPageTokens), will_do));
   }
 
   /// The model's own context, within the default limit, the cache and the memory.
   int default_context(const Reporter& reporter) const {
     const int wanted = std::min(model_.trained_context, kDefaultContextLimit);
-    const auto pages_fit = [&](int pages) {
-      Counts trial = counts_;
-      trial.context = pages * kPageTokens;
-      return fits(trial, budget_);
-    };
     const int cache = counts_.cache_tokens;
-    const int pages = largest(kSmallestCut / kPageTokens, ceil_div(wanted, kPageTokens), pages_fit);
-    const int context = std::min(wanted, cache > 0 ? cache : pages * kPageTokens);
+    const Strain least = strain_at(std::min(wanted, kSmallestCut));
+    int context = cache > 0 ? std::min(wanted, cache)
+                            : longest_context(wanted, std::clamp(least, Strain::Spilled, Strain::Slow));
+    const bool spills = strain_at(context) > Strain::None;
+    // The longest that fits would leave the weights next to nothing.
+    if (spills && cache == 0 && context < wanted) context = std::bit_floor<unsigned>(context);
     if (context < model_.trained_context) {
       const std::string_view why = cache > 0 ? ", to fit in the cache" : ", to fit in memory";
       reporter.note(fmt::format("the context is {} of the model's {} tokens{}; -c sets another",
                                 context, model_.trained_context, context < wanted ? why : ""));
     }
+    if (least == Strain::None && strain_at(context) > least) {
+      reporter.note(fmt::format("with -c {}, all weights would stay on the GPU, which is faster",
+                                longest_context(wanted, least)));
+    }
     return context;
   }
 
   int step_tokens(const Counts& counts) const {
-    int64_t tokens = std::max(best_step_tokens_, counts.sequences);
+    int64_t tokens = std::max(means_.step_tokens, counts.sequences);
     if (options_.all_logits) {
       tokens = std::max<int64_t>(kLogitBytes / sizeof(float) / model_.vocabulary(), 1);
     }
@@ -188,17 +207,7 @@ class Sizer {
 
   Sizing sizing_for(const Counts& counts) const {
     const Capacity capacity = capacity_for(counts);
-    const auto bytes = [&](Pool pool) {
-      return static_cast<uint64_t>(entry_bytes(model_.plan, capacity, pool)) *
-             capacity.entries(pool);
-    };
-    MemoryNeed memory = {.cache = bytes(Pool::Full),
-                         .state = bytes(Pool::Window) + bytes(Pool::Slots)};
-    for (const Tensor& weight : model_.plan.weights) memory.weights += weight.held_bytes();
-    for (const Value& buffer : buffers_) {
-      const int rows = buffer.rows == Value::Rows::Tokens ? capacity.tokens : capacity.outputs;
-      memory.buffers += sizeof(float) * rows * buffer.width;
-    }
+    MemoryNeed memory = needs_.bare(capacity);
     if (options_.all_logits)
       memory.buffers += sizeof(float) * capacity.tokens * model_.vocabulary();
     return {counts.context, counts.snapshots, capacity, memory, shared()};
@@ -207,23 +216,12 @@ class Sizer {
   const models::Model& model_;
   const LoadOptions& options_;
   state::Retention retention_;
-  std::vector<Value> buffers_;
-  int best_step_tokens_;
-  uint64_t budget_;
+  Needs needs_;
+  const Means& means_;
+  Strain strain_ = Strain::None;  ///< that the context brings
+  uint64_t budget_ = 0;
   Counts counts_;
 };
-
-std::string_view cure_for(const Sizing& sizing, const Room& room) {
-  const MemoryNeed& need = sizing.memory;
-  if (need.weights > room.bytes) return room.cure;
-  if (need.state > std::max(need.cache, need.buffers)) {
-    if (sizing.capacity.spans > 1) return "run fewer sequences at once";
-    if (sizing.snapshots > 1) return "keep fewer snapshots";
-  }
-  if (need.buffers > need.cache + need.state) return "feed fewer tokens a step";
-  const bool roomy = sizing.shared && sizing.cache_tokens() > round_up(sizing.context, kPageTokens);
-  return roomy ? "lower --kv-tokens" : "lower the context with -c";
-}
 
 }  // namespace
 
@@ -231,23 +229,13 @@ state::Retention retention_of(const Plan& plan) {
   return {widest_window(plan), !plan.states.empty()};
 }
 
-Sizing choose_sizes(const models::Model& model, const LoadOptions& options, int best_step_tokens,
-                    uint64_t memory, const Reporter& reporter) {
+Sizing choose_sizes(const models::Model& model, const LoadOptions& options, const Means& means, const Reporter& reporter) {
   check_options(options);
-  Sizer sizer(model, options, best_step_tokens, memory);
+  Sizer sizer(model, options, means);
   sizer.choose_context(reporter);
   sizer.choose_cache();
   sizer.choose_state(reporter);
   return sizer.sizing();
-}
-
-void check_memory(const Sizing& sizing, const Room& room) {
-  const MemoryNeed& need = sizing.memory;
-  if (need.total() <= room.bytes) return;
-  fail("the model needs {} ({} of weights, {} of cache, {}{} of buffers), but {} holds {}; {}",
-       format_bytes(need.total()), format_bytes(need.weights), format_bytes(need.cache),
-       need.state > 0 ? format_bytes(need.state) + " of state, " : "", format_bytes(need.buffers),
-       room.name, format_bytes(room.bytes), cure_for(sizing, room));
 }
 
 }  // namespace quern

@@ -2,12 +2,14 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 
 #include "base/report.h"
+#include "cluster/link.h"
+#include "engine/need.h"
 #include "models/model.h"
-#include "plan/backend.h"
 #include "state/holding.h"
 
 namespace quern {
@@ -26,6 +28,12 @@ struct LoadOptions {
   int context = 0;
   Format key_format = Format::F16;
   Format value_format = Format::F16;
+  /// The most that the process takes, in bytes. With 0, what is available less some headroom.
+  uint64_t memory = 0;
+  uint64_t gpu_memory = 0;
+  /// Splits the layers over a job's ranks, of which this is the first. It must outlive the engine,
+  /// and serves only one.
+  cluster::Link* link = nullptr;
 
   /// That run at once. Unset, one; or with a shared cache, what fits up to `kServiceSequences`.
   std::optional<int> sequences;
@@ -39,21 +47,11 @@ struct LoadOptions {
   bool all_logits = false;  ///< makes room for the logits of many positions in one step
 };
 
-/// In bytes.
-struct MemoryNeed {
-  uint64_t weights = 0;
-  uint64_t cache = 0;    ///< of the layers that keep every position, when it is full
-  uint64_t state = 0;    ///< the windows and slots of all sequences and snapshots
-  uint64_t buffers = 0;  ///< the values of one step
-
-  uint64_t total() const { return weights + cache + state + buffers; }
-};
-
 struct Sizing {
   int context = 0;
   int snapshots = 0;
   Capacity capacity;
-  MemoryNeed memory;
+  MemoryNeed memory;  ///< of the whole model, as `Needs::bare` gives it
   bool shared = false;  ///< whether sequences share the cache, and may have to wait for it
 
   int64_t cache_tokens() const { return int64_t{capacity.pages - shared} * kPageTokens; }
@@ -61,12 +59,22 @@ struct Sizing {
 
 state::Retention retention_of(const Plan& plan);
 
-/// Settles the context, the pools and the size of a step for a machine with `memory` bytes. The
-/// result may still need more than that: see `check_memory`.
-Sizing choose_sizes(const models::Model& model, const LoadOptions& options, int best_step_tokens,
-                    uint64_t memory, const Reporter& reporter = {});
+/// What it takes to hold a model at some sizes.
+enum class Strain : uint8_t {
+  None,
+  Spilled,  ///< experts or dense layers leave the GPU; the default context is worth that
+  Slow,     ///< worse, such as experts read from the file; the default context gives way first
+  Impossible,
+};
 
-/// Throws, with the bytes, if the model does not fit.
-void check_memory(const Sizing& sizing, const Room& room);
+struct Means {
+  int step_tokens = 0;  ///< the best for the devices
+  uint64_t memory = 0;  ///< of all of them
+  std::function<Strain(const Sizing&)> strain;
+};
+
+/// Settles the context, the pools and the size of a step. The result may still be impossible.
+Sizing choose_sizes(const models::Model& model, const LoadOptions& options, const Means& means,
+                    const Reporter& reporter = {});
 
 }  // namespace quern

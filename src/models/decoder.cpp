@@ -1,8 +1,10 @@
 #include "models/decoder.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "base/error.h"
+#include "plan/stage.h"
 
 namespace quern::models {
 
@@ -90,7 +92,15 @@ Model Decoder::head(ValueId x, const HeadOptions& options) && {
     logits = plan_.pointwise(Pointwise::Function::SoftCap, logits, {}, *options.soft_cap);
   }
   plan_.sample(plan_.output(logits));
-  return {file_.architecture(), layer_count_, trained_context_, std::move(plan_).finish()};
+  Model model = {file_.architecture(), layer_count_, trained_context_, std::move(plan_).finish()};
+  for (size_t index = 0; index < model.plan.operations.size(); ++index) {
+    const std::string next = Layer(*this, static_cast<int>(model.layer_starts.size())).path("");
+    const auto is_in_next = [&](WeightId id) { return model.plan[id].name.starts_with(next); };
+    if (std::ranges::any_of(weights_read(model.plan.operations[index]), is_in_next)) {
+      model.layer_starts.push_back(index);
+    }
+  }
+  return model;
 }
 
 std::string Layer::path(std::string_view name) const {

@@ -16,6 +16,7 @@ struct Model {
   int layers = 0;
   int trained_context = 0;
   Plan plan;
+  std::vector<size_t> layer_starts;  ///< the first operation of each
 
   ValueId logits() const { return plan.outputs.front(); }
   int vocabulary() const { return plan[logits()].width; }

@@ -1,12 +1,12 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "base/machine.h"
 #include "base/report.h"
 #include "plan/plan.h"
 #include "plan/step.h"
@@ -24,7 +24,10 @@ struct Capacity {
   Format value_format = Format::F16;  ///< a latent cache has only keys
   int window_pages = 1;
   int slots = 1;
+  /// If set, the device holds only so many bytes of experts at a time. See `caches_experts`.
+  std::optional<int64_t> expert_bytes;
 
+  int rows(const Value& value) const { return value.rows == Value::Rows::Tokens ? tokens : outputs; }
   int entries(Pool pool) const {
     return pool == Pool::Full ? pages : pool == Pool::Window ? window_pages : slots;
   }
@@ -58,6 +61,23 @@ struct Timing {
   double seconds = 0;
 };
 
+/// What an expert cache has done. An expert counts once in each step that needs it.
+struct ExpertTraffic {
+  int64_t uses = 0;
+  int64_t hits = 0;
+  int64_t on_host = 0;      ///< misses that a GPU left to the CPU
+  int64_t bytes_moved = 0;  ///< over the link, or from the file
+
+  /// Adds `other` so many times.
+  ExpertTraffic& add(const ExpertTraffic& other, int times = 1) {
+    uses += times * other.uses;
+    hits += times * other.hits;
+    on_host += times * other.on_host;
+    bytes_moved += times * other.bytes_moved;
+    return *this;
+  }
+};
+
 /// A plan made ready for one device, with its weights and state. One caller at a time.
 class Program {
  public:
@@ -76,6 +96,8 @@ class Program {
 
   /// Of the last step that was submitted. Empty if the back end keeps no time.
   virtual std::vector<Timing> timings() const { return {}; }
+  /// Since the start.
+  virtual ExpertTraffic traffic() const { return {}; }
 };
 
 /// What the hardware can do, as measured. Benchmarks state their share of it.
@@ -84,11 +106,11 @@ struct Rates {
   double macs_per_second = 0;   ///< multiply-adds, on the units that quantized products use
 };
 
-/// What a program's weights, cache and buffers have to fit in.
-struct Room {
-  uint64_t bytes = 0;
-  std::string_view name = "memory";
-  std::string_view cure = "use a smaller model or quantization";  ///< for weights that do not fit
+struct GpuMemory {
+  uint64_t free = 0;
+  uint64_t driver = 0;   ///< what the driver takes for a process, apart from that
+  bool unified = false;  ///< it is part of the host's
+  int users = 1;         ///< the processes of this job that share it
 };
 
 class Backend {
@@ -99,7 +121,11 @@ class Backend {
   virtual std::string name() const = 0;
   /// The hardware, for people.
   virtual std::string description() const = 0;
-  virtual Room room() const { return {machine().memory}; }
+  /// None for a device that works in the host's memory.
+  virtual std::optional<GpuMemory> gpu_memory() const { return std::nullopt; }
+  /// Whether it honours `Capacity::expert_bytes`. A GPU then has all experts in the host's memory,
+  /// and a CPU leaves them in the file.
+  virtual bool caches_experts() const { return false; }
   /// Whether a token leaves the same bits in the cache when it is generated as in a prompt.
   virtual bool has_one_arithmetic() const { return true; }
   /// The tokens in a step beyond which a prompt is read no faster.

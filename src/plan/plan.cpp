@@ -58,6 +58,14 @@ std::vector<ValueId> values_written(const Operation& operation) {
   return std::visit([](const auto& op) { return writes(op); }, operation);
 }
 
+std::vector<const Experts*> experts_of(const Plan& plan) {
+  std::vector<const Experts*> all;
+  for (const Operation& operation : plan.operations) {
+    if (const auto* op = std::get_if<Experts>(&operation)) all.push_back(op);
+  }
+  return all;
+}
+
 BufferAssignment assign_buffers(const Plan& plan, std::span<const LateRead> late_reads) {
   std::vector<size_t> last_use(plan.values.size());
   for (size_t i = 0; i < plan.operations.size(); ++i) {

@@ -59,6 +59,9 @@ std::string_view name_of(const Operation& operation);
 std::vector<ValueId> values_read(const Operation& operation);
 std::vector<ValueId> values_written(const Operation& operation);
 
+/// They point into the plan.
+std::vector<const Experts*> experts_of(const Plan& plan);
+
 /// Which values may share memory. An operation's outputs never share with its inputs.
 struct BufferAssignment {
   std::vector<Value> buffers;

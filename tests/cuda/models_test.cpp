@@ -6,6 +6,7 @@
 #include <random>
 
 #include "cuda/on_gpu.h"
+#include "engine/budgets.h"
 #include "engine/busy_chats.h"
 #include "engine/engine.h"
 #include "engine/tokens.h"
@@ -45,14 +46,17 @@ const Case kCases[] = {
 
 class Models : public OnGpu<Case> {
  protected:
-  Engine load(const std::string& device, int step_tokens, int sequences = 1) const {
-    return {given().model.file(),
-            {.device = device,
-             .key_format = given().cache,
-             .value_format = given().cache,
-             .sequences = sequences,
-             .step_tokens = step_tokens,
-             .all_logits = true}};
+  /// `lacking` is the share of the weights that the device has no room for.
+  Engine load(const std::string& device, int step_tokens, int sequences = 1, double lacking = 0) const {
+    const gguf::File file = given().model.file();
+    const LoadOptions options = {.device = device,
+                                 .context = 512,
+                                 .key_format = given().cache,
+                                 .value_format = given().cache,
+                                 .sequences = sequences,
+                                 .step_tokens = step_tokens,
+                                 .all_logits = true};
+    return {file, lacking > 0 ? short_of(lacking, file, options) : options};
   }
 
   static Logits logits_of(Engine&& engine, const std::function<void()>& before_step = [] {}) {
@@ -152,6 +156,72 @@ const Case kChatCases[] = {
 };
 
 INSTANTIATE_TEST_SUITE_P(, Chats, testing::Combine(kPaths, testing::ValuesIn(kChatCases)));
+
+class Spilled : public Models {
+ protected:
+  /// Beside the GPU's own arithmetic there is now the CPU's, which is the coarser.
+  void expect_near_the_reference(const Logits& ours) const {
+    const Logits truth = logits_of(load("reference", 512));
+    const Logits on_cpu = logits_of(load("cpu", 512));
+    for (const auto& [first, count] : {std::pair(0, kPrompt), {kPrompt, kGenerated - 1}}) {
+      EXPECT_LE(error_of(ours, truth, first, count),
+                std::max(1.1 * error_of(on_cpu, truth, first, count), 3e-3));
+    }
+  }
+};
+
+using CachedExperts = Spilled;
+
+TEST_P(CachedExperts, GiveTheSameBitsWhereverTheyRun) {
+  Engine engine = load(gpu(), 512, 1, 0.5);
+  ASSERT_EQ(engine.fit().parts.size(), 1);
+  const Logits cold = logits_of(engine, [] {});
+  expect_near_the_reference(cold);
+  const ExpertTraffic traffic = engine.traffic();
+  EXPECT_GT(traffic.hits, 0);
+  EXPECT_GT(traffic.on_host, 0);
+  EXPECT_GT(traffic.bytes_moved, 0);
+  expect_same_bits(logits_of(engine, [] {}), cold);
+  expect_same_bits(logits_of(load(gpu(), 7, 1, 0.1)), cold);
+  expect_same_bits(logits_of(load(gpu(), 100, 1, 0.3)), cold);
+}
+
+TEST_P(CachedExperts, GiveTheSameBitsInBusyChats) {
+  const gguf::File file = given().model.file();
+  BusyChats(
+      file, gpu(), [&](const LoadOptions& options) { return short_of(0.5, file, options); },
+      [&](const LoadOptions& options) { return short_of(0.2, file, options); })
+      .run();
+}
+
+const Case kCachedCases[] = {
+    {{"qwen3moe", 32, Format::Q4_K, 3, 256, 4, 1, 64, 256}},
+    {{"gpt-oss", 32, Format::Q5_0, 3, 256, 4, 2, 64, 256}},
+    {{"gemma4", 32, Format::Q8_0, 3, 256, 4, 2, 64, 256}},
+};
+
+INSTANTIATE_TEST_SUITE_P(, CachedExperts, testing::Combine(testing::Values("mma"), testing::ValuesIn(kCachedCases)));
+
+using SplitLayers = Spilled;
+
+TEST_P(SplitLayers, GiveTheSameBitsAloneAndInCompany) {
+  Engine engine = load(gpu(), 100, 2, 0.6);
+  ASSERT_EQ(engine.fit().parts.size(), 2);
+  EXPECT_GT(engine.fit().parts[0].end.layer, 0);
+  const Logits alone = logits_of(engine, [] {});
+  expect_near_the_reference(alone);
+  Sequence neighbour(engine);
+  neighbour.start({.prompt = some_tokens(30, 2), .sampler = engine.default_sampler()});
+  expect_same_bits(logits_of(engine, [] {}), alone);
+}
+
+const Case kSplitCases[] = {
+    {{"llama", 0, Format::Q8_0, 6, 256, 4, 2, 64, 1024}},
+    {{"qwen35", 0, Format::Q4_K, 6, 256, 4, 2, 128, 1024}},
+    {{"gemma4", 0, Format::Q8_0, 6, 256, 4, 2, 64, 1024}},
+};
+
+INSTANTIATE_TEST_SUITE_P(, SplitLayers, testing::Combine(testing::Values("mma"), testing::ValuesIn(kSplitCases)));
 
 }  // namespace
 }  // namespace quern::cuda

@@ -17,15 +17,20 @@ namespace quern {
 /// The model has `TinyModel`'s vocabulary, and a context of 512 or more.
 class BusyChats {
  public:
-  BusyChats(const gguf::File& file, const std::string& device)
-      : solo_(file, {.device = device, .threads = 1, .context = 512, .snapshots = 0}),
-        busy_(file, {.device = device,
+  using Change = std::function<LoadOptions(LoadOptions)>;
+
+  BusyChats(const gguf::File& file, const std::string& device, const Change& busy = std::identity(),
+            const Change& solo = std::identity())
+      : solo_(file, solo({.device = device, .threads = 1, .context = 512, .snapshots = 0})),
+        busy_(file, busy({.device = device,
                      .threads = 1,
                      .context = 512,
                      .sequences = 4,
                      .snapshots = 5,
                      .cache_tokens = 512,
-                     .step_tokens = 48}) {}
+                     .step_tokens = 48})) {}
+
+  const Engine& engine() const { return busy_; }
 
   void run() {
     for (int i = 0; i < 6; ++i) ask(chats_.emplace_back(Sequence(busy_), some_tokens(kSystem)));

@@ -25,6 +25,8 @@ class CpuBackend final : public Backend {
                        tier_.remark);
   }
 
+  bool caches_experts() const override { return true; }
+
   int best_step_tokens(const Plan&) const override { return 512; }
 
   Rates measure_rates() override { return cpu::measure_rates(tier_.kernels->probes, pool_); }

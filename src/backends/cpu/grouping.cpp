@@ -9,6 +9,7 @@ void Grouping::reserve(int64_t slots, int64_t groups) {
   batches_.reserve(groups + slots / kBatchRows);
   tokens_.reserve(slots);
   places_.reserve(slots);
+  slots_.reserve(slots);
   next_.reserve(groups);
 }
 
@@ -41,11 +42,14 @@ void Grouping::by_expert(Rows<const int32_t> ids, int experts) {
     places += std::exchange(next_[expert], places);
   }
   tokens_.resize(places);
+  slots_.resize(places);
   places_.clear();
   for (int token = 0; token < ids.count; ++token) {
     for (const int32_t id : ids[token]) {
       places_.push_back(valid(id) ? next_[id]++ : kNoPlace);
-      if (valid(id)) tokens_[places_.back()] = token;
+      if (!valid(id)) continue;
+      tokens_[places_.back()] = token;
+      slots_[places_.back()] = static_cast<int>(places_.size()) - 1;
     }
   }
 }

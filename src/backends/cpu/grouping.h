@@ -39,6 +39,8 @@ class Grouping {
   std::span<const int> tokens() const { return tokens_; }
   /// The place of each slot, after `by_expert`.
   std::span<const int> places_of_slots() const { return places_; }
+  /// The reverse.
+  std::span<const int> slots_of_places() const { return slots_; }
 
  private:
   void add_batches(int group, int first, int count);
@@ -46,6 +48,7 @@ class Grouping {
   std::vector<Batch> batches_;
   std::vector<int> tokens_;
   std::vector<int> places_;
+  std::vector<int> slots_;
   std::vector<int> next_;  ///< by expert
 };
 

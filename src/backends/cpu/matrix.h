@@ -19,12 +19,19 @@ class Matrix {
         strips_(ceil_div(shape.rows, kStripRows)),
         panel_bytes_(panel_bytes(format, shape.columns)),
         panels_(panels) {}
+  /// Each group lies `offset` bytes into its entry of `homes`.
+  Matrix(Format format, Shape shape, std::byte* const* homes, int64_t offset)
+      : Matrix(format, shape) {
+    homes_ = homes;
+    offset_ = offset;
+  }
 
   Format format() const { return format_; }
   const Shape& shape() const { return shape_; }
   /// In each group.
   int64_t strips() const { return strips_; }
-  int64_t bytes() const { return shape_.groups * strips_ * kStripPanels * panel_bytes_; }
+  int64_t group_bytes() const { return strips_ * kStripPanels * panel_bytes_; }
+  int64_t bytes() const { return shape_.groups * group_bytes(); }
 
   Strip strip(int64_t group, int64_t index) const {
     return {panel(group, index * kStripRows), strips_ * panel_bytes_, shape_.columns};
@@ -43,8 +50,9 @@ class Matrix {
 
  private:
   std::byte* panel(int64_t group, int64_t row) const {
-    const int64_t quarter = group * kStripPanels + row / kPanelRows % kStripPanels;
-    return panels_ + (quarter * strips_ + row / kStripRows) * panel_bytes_;
+    std::byte* start = homes_ != nullptr ? homes_[group] + offset_ : panels_ + group * group_bytes();
+    const int64_t quarter = row / kPanelRows % kStripPanels;
+    return start + (quarter * strips_ + row / kStripRows) * panel_bytes_;
   }
 
   Format format_ = Format::F32;
@@ -52,6 +60,8 @@ class Matrix {
   int64_t strips_ = 0;
   int64_t panel_bytes_ = 0;
   std::byte* panels_ = nullptr;
+  std::byte* const* homes_ = nullptr;
+  int64_t offset_ = 0;
 };
 
 }  // namespace quern::cpu

@@ -106,6 +106,41 @@ void Products::experts(Rows<const float> in, const Choices& choices, const Gated
   }
 }
 
+void Products::each_slot(Rows<const float> in, Rows<const int32_t> ids,
+                         const GatedMatrices& matrices, Rows<> out) {
+  const Matrix& down = *matrices.down.matrix;
+  grouping_.by_expert(ids, down.shape().groups);
+  activations_.set(hidden(in, matrices));
+  activations_.prepare(down);
+  pool_.for_each(grouping_.batches().size() * down.strips(), [&](int64_t task, int) {
+    const Batch batch = grouping_.batches()[task / down.strips()];
+    const int64_t strip = task % down.strips();
+    Tile tile;
+    multiply(matrices.down, strip, batch, {}, tile.values[0]);
+    for (int i = 0; i < batch.count; ++i) {
+      deliver(tile.values[i], grouping_.slots_of_places()[batch.first + i], strip, out.width, {out});
+    }
+  });
+}
+
+void Products::mix(Rows<const float> results, const Choices& choices, int experts,
+                   const Destination& destination) {
+  const int64_t slots = choices.ids.width;
+  const int64_t strips = ceil_div(results.width, kStripRows);
+  for_each_row(pool_, choices.ids.count * strips, slots * kStripRows, [&](int64_t index) {
+    const int64_t token = index / strips;
+    const int64_t strip = index % strips;
+    alignas(kLine) float sum[kStripRows] = {};
+    for (int64_t slot = 0; slot < slots; ++slot) {
+      if (choices.ids[token][slot] < 0 || choices.ids[token][slot] >= experts) continue;
+      kernels_.rows.accumulate(
+          results[token * slots + slot].subspan(strip * kStripRows, rows_in(strip, results.width)),
+          choices.weights[token][slot], sum);
+    }
+    deliver(sum, token, strip, results.width, destination);
+  });
+}
+
 void Products::multiply(const Affine& affine, int64_t strip, Batch batch,
                         std::span<const int> row_at, float* __restrict out) const {
   activations_.multiply(*affine.matrix, strip, batch, row_at, out);

@@ -55,6 +55,13 @@ class Products {
   void experts(Rows<const float> in, const Choices& choices, const GatedMatrices& matrices,
                const Destination& destination);
 
+  // `experts` in two parts, for experts that are not all at hand at once.
+  /// Sets the row of `out` for each slot that names an expert, and leaves the others.
+  void each_slot(Rows<const float> in, Rows<const int32_t> ids, const GatedMatrices& matrices,
+                 Rows<> out);
+  void mix(Rows<const float> results, const Choices& choices, int experts,
+           const Destination& destination);
+
  private:
   /// `Activations::multiply`, with the scale and the bias.
   void multiply(const Affine& affine, int64_t strip, Batch batch, std::span<const int> row_at,

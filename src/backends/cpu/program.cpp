@@ -9,6 +9,7 @@
 #include "backends/cpu/recurrence.h"
 #include "backends/cpu/routing.h"
 #include "backends/cpu/sampler.h"
+#include "backends/cpu/stored_experts.h"
 #include "backends/cpu/weights.h"
 #include "base/error.h"
 #include "base/stopwatch.h"
@@ -24,12 +25,13 @@ class CpuProgram final : public Program {
         capacity_(capacity),
         kernels_(kernels),
         pool_(pool),
-        weights_(plan_, pool, reporter),
+        weights_(plan_, !capacity.expert_bytes, pool, reporter),
         products_(kernels, pool),
         cache_(plan_, capacity, weights_, kernels, pool),
         attention_(plan_, capacity, weights_, cache_, kernels, pool),
         recurrence_(plan_, capacity, weights_, kernels, pool),
         assignment_(assign_buffers(plan_)) {
+    if (capacity.expert_bytes) stored_.emplace(plan_, capacity, products_, pool);
     for (const Value& buffer : assignment_.buffers) {
       buffers_.emplace_back(most_rows(buffer) * buffer.width * sizeof(float));
     }
@@ -76,11 +78,10 @@ class CpuProgram final : public Program {
   }
 
   std::vector<Timing> timings() const override { return timings_; }
+  ExpertTraffic traffic() const override { return stored_ ? stored_->traffic() : ExpertTraffic(); }
 
  private:
-  int64_t most_rows(const Value& value) const {
-    return value.rows == Value::Rows::Tokens ? capacity_.tokens : capacity_.outputs;
-  }
+  int64_t most_rows(const Value& value) const { return capacity_.rows(value); }
 
   template <typename T = float>
   Rows<T> rows(ValueId id) const {
@@ -125,6 +126,7 @@ class CpuProgram final : public Program {
     products_.reserve_heads(weights_.matrix(op.weight), most_rows(plan_[op.in]), op.passed);
   }
   void reserve(const Experts& op) {
+    if (stored_) return;
     products_.reserve(matrices(op.weights), most_rows(plan_[op.in]), plan_[op.routing.ids].width);
   }
   void reserve(const Route& op) {
@@ -200,8 +202,10 @@ class CpuProgram final : public Program {
   }
 
   void run(const Experts& op) {
-    products_.experts(rows(op.in), {rows<int32_t>(op.routing.ids), rows(op.routing.weights)},
-                      matrices(op.weights), destination(op.out, op.residual));
+    const Choices choices = {rows<int32_t>(op.routing.ids), rows(op.routing.weights)};
+    const Destination to = destination(op.out, op.residual);
+    if (stored_) return stored_->run(op, rows(op.in), choices, to);
+    products_.experts(rows(op.in), choices, matrices(op.weights), to);
   }
 
   void run(const RopeStore& op) {
@@ -248,6 +252,7 @@ class CpuProgram final : public Program {
   ThreadPool& pool_;
   const Weights weights_;
   Products products_;
+  std::optional<StoredExperts> stored_;
   PagedCache cache_;
   CacheReader attention_;
   Recurrence recurrence_;

@@ -26,9 +26,11 @@ void add_jobs(const Tensor& tensor, const Matrix& matrix, std::vector<Job>& jobs
 
 }  // namespace
 
-Weights::Weights(const Plan& plan, ThreadPool& pool, const Reporter& reporter)
+Weights::Weights(const Plan& plan, bool with_experts, ThreadPool& pool, const Reporter& reporter)
     : entries_(plan.weights.size()) {
-  for (const Operation& operation : plan.operations) declare(plan, operation);
+  for (const Operation& operation : plan.operations) {
+    if (with_experts || !std::holds_alternative<Experts>(operation)) declare(plan, operation);
+  }
   const auto for_each_matrix = [&](const auto& body) {
     for (size_t i = 0; i < entries_.size(); ++i) {
       if (entries_[i].matrix) body(plan.weights[i], *entries_[i].matrix);

@@ -15,7 +15,7 @@ namespace quern::cpu {
 /// A plan's weights in memory, each in the form that its operations read.
 class Weights {
  public:
-  Weights(const Plan& plan, ThreadPool& pool, const Reporter& reporter);
+  Weights(const Plan& plan, bool with_experts, ThreadPool& pool, const Reporter& reporter);
 
   const Matrix& matrix(WeightId id) const { return *entry(id).matrix; }
   /// Always of a float format, so that activations are not rounded before experts are chosen.

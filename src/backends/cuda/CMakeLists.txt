@@ -2,7 +2,7 @@ if(NOT QUERN_HAS_CUDA)
   return()
 endif()
 
-quern_room(cuda USES plan PUBLIC CUDA::cudart_static)
+quern_room(cuda USES cpu PUBLIC CUDA::cudart_static)
 set_source_files_properties(pack.cpp PROPERTIES COMPILE_OPTIONS -O3)
 
 foreach(target IN LISTS QUERN_CUDA_TARGETS)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/cuda/expert_host.h"
 #include "backends/cuda/program.h"
 #include "base/error.h"
 
@@ -12,13 +13,26 @@ struct Survey {
   std::vector<std::string> paths;
   std::string obstacle;
   cudaDeviceProp device{};
+  int users = 1;
 };
+
+struct Turn {
+  int process = 0;
+  int processes = 1;
+} own_turn;
 
 Survey look_for_gpu() {
   int driver = 0;
   if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) return {};
   Survey found;
-  const cudaError_t status = cudaGetDeviceProperties(&found.device, 0);
+  int gpus = 0;
+  cudaError_t status = cudaGetDeviceCount(&gpus);
+  if (status == cudaSuccess) {
+    const int ordinal = own_turn.process % gpus;
+    found.users = ceil_div(own_turn.processes - ordinal, gpus);
+    if (own_turn.processes > 1) choose_gpu(ordinal);
+    status = cudaGetDeviceProperties(&found.device, ordinal);
+  }
   const cudaDeviceProp& device = found.device;
   if (status == cudaErrorNoDevice || status == cudaErrorStubLibrary) return {};
   if (status == cudaErrorInsufficientDriver) {
@@ -73,8 +87,17 @@ class CudaBackend final : public Backend {
                        format_bytes(device_.totalGlobalMem));
   }
 
-  Room room() const override {
-    return {free_memory(), "the GPU's free memory", "use --device cpu, or a smaller model"};
+  // The driver's part is mostly a stack for each thread that the GPU can hold.
+  std::optional<GpuMemory> gpu_memory() const override {
+    enter_gpu();
+    return GpuMemory{.free = free_memory(),
+                     .driver = (uint64_t{192} << 20) + gpu_.processors * (uint64_t{7} << 19),
+                     .unified = device_.integrated != 0,
+                     .users = survey().users};
+  }
+
+  bool caches_experts() const override {
+    return device_.integrated == 0 && ExpertHost::is_possible();
   }
 
   bool has_one_arithmetic() const override { return false; }
@@ -83,6 +106,7 @@ class CudaBackend final : public Backend {
   int best_step_tokens(const Plan&) const override { return gpu_.processors >= 100 ? 4096 : 1024; }
 
   Rates measure_rates() override {
+    enter_gpu();
     const auto bytes = static_cast<int64_t>(std::min<uint64_t>(4ULL << 30, free_memory() / 2));
     Memory memory;
     std::byte* zeros = nullptr;
@@ -107,6 +131,8 @@ class CudaBackend final : public Backend {
 };
 
 }  // namespace
+
+void take_turn(int process, int processes) { own_turn = {process, processes}; }
 
 std::vector<std::string> available_paths() { return survey().paths; }
 

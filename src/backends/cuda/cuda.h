@@ -9,7 +9,10 @@
 
 namespace quern::cuda {
 
-/// The kernels that the first GPU can run, best first: "wgmma" and "mma". None without a GPU.
+/// Has the processes of a job on this machine take its GPUs in turn. It must come before all else.
+void take_turn(int process, int processes);
+
+/// The kernels that the GPU can run, best first: "wgmma" and "mma". None without a GPU.
 std::vector<std::string> available_paths();
 
 /// Why a GPU that is there cannot be used. Empty if it can, or if there is none.

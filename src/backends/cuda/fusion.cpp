@@ -8,18 +8,18 @@
 namespace quern::cuda {
 namespace {
 
-bool multiplies(const Operation& operation, ValueId value) {
+bool multiplies(const Operation& operation, ValueId value, bool cached_experts) {
   return std::visit(Overloaded{[&](const Linear& op) { return op.in == value; },
                                [&](const Ffn& op) { return op.in == value; },
                                [&](const Route& op) { return op.in == value; },
-                               [&](const Experts& op) { return op.in == value; },
+                               [&](const Experts& op) { return op.in == value && !cached_experts; },
                                [](const auto&) { return false; }},
                     operation);
 }
 
 bool is_plain(const Norm& op) { return !op.residual.value && op.residual.scale == 1; }
 
-std::map<ValueId, const Norm*> foldable_norms(const Plan& plan) {
+std::map<ValueId, const Norm*> foldable_norms(const Plan& plan, bool cached_experts) {
   std::map<ValueId, const Norm*> norms;
   for (const Operation& operation : plan.operations) {
     const auto* op = std::get_if<Norm>(&operation);
@@ -31,7 +31,7 @@ std::map<ValueId, const Norm*> foldable_norms(const Plan& plan) {
   for (const Operation& operation : plan.operations) {
     const std::vector<ValueId> read = values_read(operation);
     for (const ValueId id : read) {
-      if (!multiplies(operation, id) || std::ranges::count(read, id) > 1) norms.erase(id);
+      if (!multiplies(operation, id, cached_experts) || std::ranges::count(read, id) > 1) norms.erase(id);
     }
   }
   return norms;
@@ -113,7 +113,7 @@ class Matcher {
 
 }  // namespace
 
-Fusion::Fusion(const Plan& plan) : norms(foldable_norms(plan)) {
+Fusion::Fusion(const Plan& plan, bool cached_experts) : norms(foldable_norms(plan, cached_experts)) {
   const Matcher match(plan);
   const auto keep_inputs = [&](size_t first, size_t last) {
     for (size_t index = first; index < last; ++index) {
@@ -124,7 +124,7 @@ Fusion::Fusion(const Plan& plan) : norms(foldable_norms(plan)) {
     for (const ValueId id : values_read(plan.operations[index])) {
       if (norms.contains(id)) late_reads.push_back({norms[id]->in, index});
     }
-    if (match.route_and_experts(index)) routes[index + 1] = match.at<Route>(index);
+    if (!cached_experts && match.route_and_experts(index)) routes[index + 1] = match.at<Route>(index);
     if (match.ffn_and_route(index)) early_scores[index] = match.at<Route>(index + 1);
     if (match.rotation_and_attention(index)) {
       rotations[index + 1] = match.at<RopeStore>(index);

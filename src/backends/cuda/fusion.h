@@ -10,7 +10,8 @@ namespace quern::cuda {
 
 /// Which operations are done within others. It points into its plan.
 struct Fusion {
-  explicit Fusion(const Plan& plan);
+  /// Cached experts take nothing over.
+  explicit Fusion(const Plan& plan, bool cached_experts = false);
 
   /// Norms of whole rows that only products read, by their result. Each product does its own.
   std::map<ValueId, const Norm*> norms;

@@ -17,18 +17,18 @@ const Op* find(const std::map<size_t, const Op*>& fused, size_t operation) {
 }  // namespace
 
 Launcher::Launcher(const Plan& plan, const Capacity& capacity, const Weights& weights,
-                   const Pools& pools, Queue& queue, Memory& memory)
+                   const Pools& pools, ExpertCache* cache, Queue& queue, Memory& memory)
     : plan_(plan),
       weights_(weights),
       pools_(pools),
+      cache_(cache),
       queue_(queue),
-      fusion_(plan),
+      fusion_(plan, cache != nullptr),
       products_(queue) {
   BufferAssignment assignment = assign_buffers(plan, fusion_.late_reads);
   buffer_of_ = std::move(assignment.buffer_of);
-  for (const auto& [width, kind] : assignment.buffers) {
-    const int count = kind == Value::Rows::Tokens ? capacity.tokens : capacity.outputs;
-    buffers_.push_back({nullptr, count, width});
+  for (const Value& value : assignment.buffers) {
+    buffers_.push_back({nullptr, capacity.rows(value), value.width});
   }
   for (Rows& each : buffers_) memory.reserve(each.data, each.count * each.pitch());
 
@@ -83,6 +83,7 @@ void Launcher::reserve(const Route& op, Memory& memory) {
 }
 
 void Launcher::reserve(const Experts& op, Memory& memory) {
+  if (cache_ != nullptr) return;
   products_.reserve(memory, weights_.targets(op.weights), buffer(op.in).count,
                     plan_[op.routing.ids].width);
 }
@@ -149,18 +150,18 @@ void Launcher::run(const Route& op) {
 }
 
 void Launcher::run(const Experts& op) {
-  const GatedTargets targets = weights_.targets(op.weights);
+  const auto experts = static_cast<int>(plan_[op.weights.gate].shape.groups);
+  const Mixing mixing = {.slots = {rows(op.routing.ids), experts},
+                         .weights = rows(op.routing.weights),
+                         .residual = rows(op.residual.value),
+                         .scale = op.residual.scale,
+                         .out = rows(op.out)};
+  if (cache_ != nullptr) return cache_->run(op, rows(op.in), mixing);
   std::optional<OpenChoice> open;
   if (const Route* route = find(fusion_.routes, queue_.operation)) {
     open = {choice(*route), fusion_.early_scores.contains(queue_.operation - 2)};
   }
-  products_.experts(phase_of(op.in), operand(op.in), targets,
-                    {.slots = {rows(op.routing.ids), targets.gate.matrix.groups},
-                     .weights = rows(op.routing.weights),
-                     .residual = rows(op.residual.value),
-                     .scale = op.residual.scale,
-                     .out = rows(op.out)},
-                    open);
+  products_.experts(phase_of(op.in), operand(op.in), weights_.targets(op.weights), mixing, open);
 }
 
 void Launcher::run(const RopeStore& op) {

@@ -3,6 +3,7 @@
 #include <map>
 #include <vector>
 
+#include "backends/cuda/expert_cache.h"
 #include "backends/cuda/fusion.h"
 #include "backends/cuda/pools.h"
 #include "backends/cuda/products.h"
@@ -14,8 +15,9 @@ namespace quern::cuda {
 /// Turns a plan's operations into launches. It holds the values and the scratch memory.
 class Launcher {
  public:
+  /// `cache` is null if the experts are among the weights.
   Launcher(const Plan& plan, const Capacity& capacity, const Weights& weights, const Pools& pools,
-           Queue& queue, Memory& memory);
+           ExpertCache* cache, Queue& queue, Memory& memory);
   /// Once the memory is committed.
   void load() const;
 
@@ -74,6 +76,7 @@ class Launcher {
   const Plan& plan_;
   const Weights& weights_;
   const Pools& pools_;
+  ExpertCache* cache_;
   Queue& queue_;
   const Fusion fusion_;
   Products products_;

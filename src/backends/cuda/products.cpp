@@ -13,15 +13,6 @@ constexpr int kMiddleTile = 4 * kOctet;
 /// Up to so many slots, reading an expert twice costs less than grouping would.
 constexpr int kMostUngrouped = 16;
 
-/// Each expert's places are filled up to whole octets.
-int64_t most_places(int64_t slots, int experts) {
-  return slots + std::min<int64_t>(slots, experts) * (kOctet - 1);
-}
-
-int64_t most_tiles(int64_t slots, int experts, int width) {
-  return (slots + std::min<int64_t>(slots, experts) * (width - 1)) / width;
-}
-
 /// Enough that one token's product has warps for a large GPU, and more if their runs would be long.
 /// Experts get fewer, since in a batch they bring many more.
 int splits_for(std::span<const Target> targets, int slots) {

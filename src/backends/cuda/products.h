@@ -4,6 +4,7 @@
 // shapes and the phase alone. Only the width of the tiles follows the number of tokens.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <span>
 
@@ -13,6 +14,15 @@
 namespace quern::cuda {
 
 enum class Phase : uint8_t { Prompt, Generation };
+
+/// Each expert's places are filled up to whole octets.
+constexpr int64_t most_places(int64_t slots, int64_t experts) {
+  return slots + std::min(slots, experts) * (kOctet - 1);
+}
+
+constexpr int64_t most_tiles(int64_t slots, int64_t experts, int width) {
+  return (slots + std::min(slots, experts) * (width - 1)) / width;
+}
 
 /// Each slot's result is the row at its place.
 struct SlotResults {

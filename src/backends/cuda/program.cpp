@@ -20,15 +20,18 @@ class CudaProgram final : public Program {
         capacity_(capacity),
         stream_(make_stream()),
         queue_{gpu, stream_.get()},
-        weights_(plan_, memory_),
+        weights_(plan_, capacity.expert_bytes.has_value(), memory_),
         pools_(plan_, capacity, memory_),
-        launcher_(plan_, capacity, weights_, pools_, queue_, memory_),
+        cache_(capacity.expert_bytes ? std::make_unique<ExpertCache>(plan_, capacity, weights_, loaders.pool.size(), queue_, memory_) : nullptr),
+        launcher_(plan_, capacity, weights_, pools_, cache_.get(), queue_, memory_),
         table_(plan_, capacity, memory_) {
-    for (Event& event : ended_) event = make_event();
+    // With an expert cache the cores have better to do than to spin on these.
+    for (Event& event : ended_) event = make_event(cache_ ? cudaEventBlockingSync : 0);
     queue_.launches.reserve(Queue::kMostStamps);
     memory_.reserve(queue_.stamps, Queue::kMostStamps);
     memory_.commit();
     weights_.load(loaders, reporter);
+    if (cache_) cache_->load(reporter);
     launcher_.load();
     check(cudaDeviceSynchronize(), "take the weights");
     record_graphs();
@@ -40,14 +43,22 @@ class CudaProgram final : public Program {
   void submit(const Step& step) override {
     check_step(plan_, capacity_, step);
     require(submitted_ - waited_ < kStepsInFlight, "too many steps are in flight");
+    enter_gpu();
     const int flight = static_cast<int>(submitted_ % kStepsInFlight);
     table_.send(step, flight, stream_.get());
     for (const auto& [value, bytes] : step.inputs) transfer(value, bytes);
     if (const Recording* recording = recording_for(table_.passes())) {
+      if (cache_) cache_->prepare(table_.passes()[0]);
       check(cudaGraphLaunch(recording->graph.get(), stream_.get()), "start a step");
       last_launches_ = &recording->launches;
     } else {
-      launch(table_.passes());
+      queue_.launches.clear();
+      for (const Pass& pass : table_.passes()) {
+        if (pass.tokens == 0) continue;
+        if (cache_) cache_->prepare(pass);
+        launcher_.run(pass, table_.view(pass));
+      }
+      end_step(queue_);
       last_launches_ = &queue_.launches;
     }
     for (const auto& [value, bytes] : step.outputs) transfer(value, bytes);
@@ -64,6 +75,7 @@ class CudaProgram final : public Program {
 
   void copy(Pool pool, int from, int to) override {
     check_copy(capacity_, pool, from, to);
+    enter_gpu();
     if (from != to) pools_.copy(pool, from, to, stream_.get());
   }
 
@@ -82,19 +94,13 @@ class CudaProgram final : public Program {
     return timings;
   }
 
+  ExpertTraffic traffic() const override { return cache_ ? cache_->traffic() : ExpertTraffic(); }
+
  private:
   struct Recording {
     Graph graph;
     std::vector<Queue::Launch> launches;
   };
-
-  void launch(std::span<const Pass> passes) {
-    queue_.launches.clear();
-    for (const Pass& pass : passes) {
-      if (pass.tokens > 0) launcher_.run(pass, table_.view(pass));
-    }
-    end_step(queue_);
-  }
 
   void record_graphs() {
     const int most = std::min({kMostGraphed, capacity_.tokens, capacity_.spans, capacity_.outputs});
@@ -102,7 +108,11 @@ class CudaProgram final : public Program {
       for (const int pages : {1, kPagesPerSplit + 1}) {
         const Pass pass = {
             .tokens = tokens, .outputs = tokens, .spans = tokens, .most_pages = pages};
-        Graph graph = capture(stream_.get(), [&] { launch({&pass, 1}); });
+        queue_.launches.clear();
+        Graph graph = capture(stream_.get(), [&] {
+          launcher_.run(pass, table_.view(pass));
+          end_step(queue_);
+        });
         recordings_.push_back({std::move(graph), queue_.launches});
       }
     }
@@ -144,6 +154,7 @@ class CudaProgram final : public Program {
   Queue queue_;
   Weights weights_;
   Pools pools_;
+  std::unique_ptr<ExpertCache> cache_;
   Launcher launcher_;
   StepTable table_;
   std::vector<Recording> recordings_;  ///< by tokens, and then by whether they are deep
@@ -158,6 +169,7 @@ class CudaProgram final : public Program {
 std::unique_ptr<Program> compile_program(const Plan& plan, const Capacity& capacity, const Gpu& gpu,
                                          Loaders& loaders, const Reporter& reporter) {
   check_capacity(plan, capacity);
+  enter_gpu();
   return std::make_unique<CudaProgram>(plan, capacity, gpu, loaders, reporter);
 }
 

@@ -1,17 +1,30 @@
 #include "backends/cuda/runtime.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 
 #include "base/error.h"
+#include "base/numbers.h"
 #include "base/report.h"
 
 namespace quern::cuda {
+namespace {
+
+std::atomic<int> chosen_gpu = -1;
+
+}  // namespace
 
 void check(cudaError_t status, std::string_view action) {
   if (status == cudaSuccess) return;
   fail("the GPU failed to {}: {} ({})", action, cudaGetErrorString(status),
        cudaGetErrorName(status));
+}
+
+void choose_gpu(int ordinal) { chosen_gpu = ordinal; }
+
+void enter_gpu() {
+  if (chosen_gpu >= 0) check(cudaSetDevice(chosen_gpu), "start");
 }
 
 Stream make_stream() {
@@ -20,9 +33,9 @@ Stream make_stream() {
   return Stream(stream);
 }
 
-Event make_event() {
+Event make_event(unsigned flags) {
   cudaEvent_t event = nullptr;
-  check(cudaEventCreate(&event), "make an event");
+  check(cudaEventCreateWithFlags(&event, flags), "make an event");
   return Event(event);
 }
 
@@ -77,15 +90,28 @@ void Memory::commit() {
         format_bytes(std::max(needed, free)), format_bytes(free));
   };
   if (needed > free) refuse();
-  for (Piece& piece : pieces_) {
-    if (piece.bytes == 0) continue;
+  const auto allocate = [&](Piece& keeper, uint64_t bytes) {
     void* memory = nullptr;
-    const cudaError_t status = cudaMalloc(&memory, piece.bytes);
+    const cudaError_t status = cudaMalloc(&memory, bytes);
     if (status == cudaErrorMemoryAllocation) refuse();
     check(status, "allocate memory");
-    piece.memory.reset(memory);
+    keeper.memory.reset(memory);
+    check(cudaMemset(memory, 0, bytes), "clear memory");
+    return static_cast<std::byte*>(memory);
+  };
+  // The driver would round each large piece up to 2 MiB, so those share one allocation.
+  const auto shared_bytes = [](const Piece& piece) {
+    return piece.bytes >= 1 << 20 ? round_up(piece.bytes, 4096) : 0;
+  };
+  uint64_t shared = 0;
+  for (const Piece& piece : pieces_) shared += shared_bytes(piece);
+  std::byte* next = nullptr;
+  for (Piece& piece : pieces_) {
+    if (piece.bytes == 0) continue;
+    if (shared_bytes(piece) > 0 && next == nullptr) next = allocate(piece, shared);
+    const std::byte* memory = shared_bytes(piece) > 0 ? next : allocate(piece, piece.bytes);
+    next += shared_bytes(piece);
     std::memcpy(piece.owner, static_cast<const void*>(&memory), sizeof memory);
-    check(cudaMemset(memory, 0, piece.bytes), "clear memory");
   }
   check(cudaDeviceSynchronize(), "clear memory");
 }

@@ -29,9 +29,16 @@ using Event = Owned<cudaEvent_t, cudaEventDestroy>;
 using Graph = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
 /// Host memory that the device can reach.
 using Pinned = Owned<void*, cudaFreeHost>;
+/// The same, of memory that something else owns.
+using Pinning = Owned<void*, cudaHostUnregister>;
+
+/// Makes `enter_gpu` lead to this one. Until then, each thread stays with the GPU that it has.
+void choose_gpu(int ordinal);
+/// A thread calls this before it works with the GPU.
+void enter_gpu();
 
 Stream make_stream();
-Event make_event();
+Event make_event(unsigned flags = cudaEventDefault);
 Pinned make_pinned(size_t bytes);
 /// Records, without running it, what `enqueue` puts into a stream.
 Graph capture(cudaStream_t stream, const std::function<void()>& enqueue);

@@ -45,6 +45,7 @@ void pack(const Piece& piece, std::vector<std::byte>& stored, std::byte* out) {
 }
 
 void send(const Piece& piece, Loaders::Buffers& buffers) {
+  enter_gpu();
   if (buffers.packed_bytes < piece.bytes()) {
     const int64_t bytes = std::max(piece.bytes(), kPieceBytes);
     buffers.packed = make_pinned(bytes);
@@ -59,7 +60,7 @@ void send(const Piece& piece, Loaders::Buffers& buffers) {
 
 }  // namespace
 
-Weights::Weights(const Plan& plan, Memory& memory) : plan_(plan) {
+Weights::Weights(const Plan& plan, bool cached_experts, Memory& memory) : plan_(plan), cached_experts_(cached_experts) {
   for (const Operation& operation : plan.operations) declare(operation, memory);
 }
 
@@ -113,6 +114,12 @@ GatedTargets Weights::targets(const GatedWeights& ids) const {
 void Weights::declare(const Operation& operation, Memory& memory) {
   const auto matrix = [&](WeightId id) { add_matrix({id, std::nullopt}, memory); };
   const auto floats = [&](const auto&... ids) { (add_floats(ids, memory), ...); };
+  const auto adjustments = [&](const GatedWeights& ids) {
+    for (const auto& [scale, bias] :
+         {ids.gate_adjustment, ids.up_adjustment, ids.down_adjustment}) {
+      floats(scale, bias);
+    }
+  };
   const auto gated = [&](const GatedWeights& ids) {
     if (shares_panels(ids)) {
       add_matrix({ids.gate, ids.up}, memory);
@@ -121,10 +128,7 @@ void Weights::declare(const Operation& operation, Memory& memory) {
       matrix(ids.up);
     }
     matrix(ids.down);
-    for (const auto& [scale, bias] :
-         {ids.gate_adjustment, ids.up_adjustment, ids.down_adjustment}) {
-      floats(scale, bias);
-    }
+    adjustments(ids);
   };
   const auto linear = [&](const Linear& op) {
     for (const Linear::Projection& projection : op.projections) {
@@ -140,7 +144,7 @@ void Weights::declare(const Operation& operation, Memory& memory) {
       Overloaded{linear, ffn, [&](const Embed& op) { matrix(op.table); },
                  [&](const Norm& op) { floats(op.weight); },
                  [&](const HeadLinear& op) { matrix(op.weight); },
-                 [&](const Experts& op) { gated(op.weights); },
+                 [&](const Experts& op) { cached_experts_ ? adjustments(op.weights) : gated(op.weights); },
                  [&](const Route& op) { floats(op.router, op.bias, op.selection_bias); },
                  [&](const RopeStore& op) { floats(op.query_norm, op.key_norm); },
                  [&](const Attention& op) { floats(op.slopes, op.sinks); },

@@ -38,7 +38,8 @@ struct GatedTargets {
 /// A plan's weights on the device, each in the forms that its uses need.
 class Weights {
  public:
-  Weights(const Plan& plan, Memory& memory);
+  /// Of cached experts, it has only the adjustments.
+  Weights(const Plan& plan, bool cached_experts, Memory& memory);
   /// Once the memory is committed.
   void load(Loaders& loaders, const Reporter& reporter) const;
 
@@ -57,6 +58,7 @@ class Weights {
   bool shares_panels(const GatedWeights& ids) const;
 
   const Plan& plan_;
+  bool cached_experts_;
   std::map<Pair, Matrix> matrices_;
   std::map<WeightId, Rows> floats_;
 };

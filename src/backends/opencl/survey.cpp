@@ -67,7 +67,6 @@ Hardware describe(const Properties& device) {
       .id = device.id,
       // A simulator claims every type.
       .is_gpu = (type & CL_DEVICE_TYPE_GPU) != 0 && (type & CL_DEVICE_TYPE_CPU) == 0,
-      .has_own_memory = device.value<cl_bool>(CL_DEVICE_HOST_UNIFIED_MEMORY) == CL_FALSE,
       .description = fmt::format("{}, {}", device.text(CL_DEVICE_NAME), format_bytes(memory)),
       .driver = fmt::format("{}\n{}\n{}\n{}\n", device.text(CL_DEVICE_VENDOR),
                             device.text(CL_DEVICE_NAME), device.text(CL_DEVICE_VERSION),
@@ -79,7 +78,8 @@ Hardware describe(const Properties& device) {
           .buffer_bytes =
               static_cast<int64_t>(device.value<cl_ulong>(CL_DEVICE_MAX_MEM_ALLOC_SIZE)),
           .memory = memory,
-          .processors = static_cast<int>(device.value<cl_uint>(CL_DEVICE_MAX_COMPUTE_UNITS))}};
+          .processors = static_cast<int>(device.value<cl_uint>(CL_DEVICE_MAX_COMPUTE_UNITS)),
+ .own_memory = device.value<cl_bool>(CL_DEVICE_HOST_UNIFIED_MEMORY) == CL_FALSE}};
   if ((type & CL_DEVICE_TYPE_GPU) != 0) hardware.options += " -DUSE_UNROLLING";
   find_dot_products(device, hardware);
   return hardware;
@@ -125,7 +125,7 @@ Survey look_for_devices() {
   }
   if (!found.devices.empty() || !found.gpu_obstacle.empty()) found.obstacle.clear();
   std::ranges::sort(found.devices, std::greater(), [](const Hardware& each) {
-    return std::tuple(each.is_gpu, each.has_own_memory, each.limits.memory, -each.place);
+    return std::tuple(each.is_gpu, each.limits.own_memory, each.limits.memory, -each.place);
   });
   return found;
 }

@@ -13,7 +13,6 @@ struct Hardware {
   cl_device_id id = nullptr;
   int place = 0;  ///< in the drivers' own order
   bool is_gpu = false;
-  bool has_own_memory = false;
   std::string description;
   std::string driver;   ///< all that names the device's compiler
   std::string options;  ///< for that compiler: the language, and what dialect.cl may use

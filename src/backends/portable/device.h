@@ -19,6 +19,7 @@ struct Limits {
   uint64_t memory = 0;        ///< of all allocations
   int processors = 1;         ///< compute units, or GPU cores
   bool integer_dots = false;  ///< the dialect's `dot4` is one instruction
+  bool own_memory = false;    ///< apart from the host's
 };
 
 class Buffer {

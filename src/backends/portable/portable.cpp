@@ -38,8 +38,9 @@ class PortableBackend final : public Backend {
   std::string name() const override { return device_->name(); }
   std::string description() const override { return device_->description(); }
 
-  Room room() const override {
-    return {device_->limits().memory, room_name_, "use --device cpu, or a smaller model"};
+  std::optional<GpuMemory> gpu_memory() const override {
+    const Limits limits = device_->limits();
+    return GpuMemory{.free = limits.memory, .unified = !limits.own_memory};
   }
 
   bool has_one_arithmetic() const override { return false; }
@@ -115,7 +116,6 @@ class PortableBackend final : public Backend {
   Libraries libraries_;
   ThreadPool packers_;
   Grouping grouping_;
-  std::string room_name_ = fmt::format("{} ({})", device_->name(), device_->description());
 };
 
 }  // namespace

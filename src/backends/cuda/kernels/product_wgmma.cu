@@ -218,7 +218,6 @@ Variant variant_for(Format format, std::index_sequence<kIndex...>) {
 
 void multiply_wgmma(Queue& queue, const Product& product) {
   Product single = product;
-  single.target_count = 1;
   for (int i = 0; i < product.target_count; ++i) {
     single.targets[0] = product.targets[i];
     const Matrix& matrix = single.targets[0].matrix;

@@ -1,0 +1,1 @@
+quern_room(cluster USES plan PRIVATE ${CMAKE_DL_LIBS})
