@@ -1,9 +1,9 @@
 // The CPU's product, bit for bit, on its own panels: see backends/cpu/layout.h, and the sequence
 // that opens backends/cpu/kernels/quantized_product.h.
 //
-// A block has one strip of one tile, and a warp one panel. A line of a panel is four columns of 16
-// rows, which is how the integer tensor cores want them: lane 4g + t takes quads t and t + 4 of
-// each 32 columns, for rows g and g + 8. Sums within a block are exact, and below 2^29.
+// A line of a panel is four columns of 16 rows, which is how the integer tensor cores want them:
+// lane 4g + t takes quads t and t + 4 of each 32 columns, for rows g and g + 8. Sums within a block
+// are exact, and below 2^29.
 #include "backends/cpu/layout.h"
 #include "backends/cuda/codebooks.h"
 #include "backends/cuda/expert_kernels.h"
@@ -13,6 +13,7 @@ namespace quern::cuda {
 namespace {
 
 constexpr int kThreads = cpu::kStripPanels * kWarp;
+constexpr int kMostSharing = 8;
 constexpr uint32_t kEachByte = 0x01010101;
 
 /// Rows g and g + 8 times places 2t and 2t + 1.
@@ -123,17 +124,17 @@ struct Share {
   const std::byte* panel;  ///< null if there is nothing to do
   int first_row;
 
-  QUERN_DEVICE static Share of(const ExactProduct& job, int64_t panel_bytes) {
+  /// `item` counts the panels of all tiles.
+  QUERN_DEVICE static Share of(const ExactProduct& job, int item, int64_t panel_bytes) {
+    constexpr int kPanels = cpu::kStripPanels;
     const ExactProduct::Part& part = job.parts[blockIdx.y];
     const int strips = ceil_div(part.out.width, int{cpu::kStripRows});
-    const int index = blockIdx.x / strips;
-    const int strip = blockIdx.x % strips;
-    if (index >= *job.grouping.tile_count) return {};
+    const int index = item / (strips * kPanels);
+    const int own = item % (strips * kPanels);
     const Tile tile = job.grouping.tiles[index];
-    if (!job.wave.has(tile.group)) return {};
-    return {&part, tile,
-            job.wave.homes[tile.group] + part.offset + (warp_id() * strips + strip) * panel_bytes,
-            strip * cpu::kStripRows + warp_id() * kPanelRows};
+    if (index >= *job.grouping.tile_count || !job.wave.has(tile.group)) return {};
+    const int64_t at = part.offset + (own % kPanels * strips + own / kPanels) * panel_bytes;
+    return {&part, tile, job.wave.homes[tile.group] + at, own * kPanelRows};
   }
 
   /// Both are counted from this share's first.
@@ -146,10 +147,10 @@ struct Share {
   }
 };
 
-/// Adds one block to the results of `octets` octets, of which `codes` and `scales` are the first's.
+/// The `part` of one block for `octets` octets, whose codes are `stride` apart.
 template <Format kFormat, int kOctets>
-QUERN_DEVICE void add_block(const std::byte* block, const uint2* codes, const float2* scales,
-                            int blocks, int octets, Sums (&results)[kOctets]) {
+QUERN_DEVICE void multiply_block(const std::byte* block, const uint2* codes, int stride, int octets,
+                                 Sums (&parts)[kOctets]) {
   constexpr Scheme scheme = info(kFormat).scheme;
   constexpr int kUnits = cpu::block_columns(scheme) / kUnit;
   const int t = lane_id() % 4;
@@ -157,7 +158,7 @@ QUERN_DEVICE void add_block(const std::byte* block, const uint2* codes, const fl
   Totals products[kOctets] = {};
   Totals others[kOctets] = {};  // the offsets; or with scales that are floats, the second half
   // One token waits for memory, so it asks for a whole block at once.
-#pragma unroll(kOctets == 1 ? 8 : 1)
+#pragma unroll(kOctets == 1 ? 8 : 2)
   for (int unit = 0; unit < kUnits; ++unit) {
     UnitBytes values;
     UnitBytes offsets;
@@ -173,7 +174,7 @@ QUERN_DEVICE void add_block(const std::byte* block, const uint2* codes, const fl
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
       if (octet > 0 && octet >= octets) break;
-      const uint2 own = codes[(octet * blocks * kUnits + unit) * kWarp];
+      const uint2 own = codes[octet * stride + unit * kWarp];
       Totals halves[2] = {};
       if constexpr (scheme.group == kUnit) {
         add_unit(halves[0], values, own);
@@ -190,46 +191,110 @@ QUERN_DEVICE void add_block(const std::byte* block, const uint2* codes, const fl
   }
 #pragma unroll
   for (int i = 0; i < 4 * kOctets; ++i) {
-    if (i >= 4 && i / 4 >= octets) break;
     const BlockRow<kFormat>& row = rows[i % 4 / 2];
     const auto other = static_cast<float>(others[i / 4][i % 4]);
-    float part = row.scale(0) * static_cast<float>(products[i / 4][i % 4]);
+    float& part = parts[i / 4][i % 4] = row.scale(0) * static_cast<float>(products[i / 4][i % 4]);
     if constexpr (scheme.float_scales) part = fmaf(row.scale(1), other, part);
     if constexpr (scheme.offsets) part = fmaf(-row.offset(), other, part);
-    const float2 pair = scales[i / 4 * blocks * (kOctet / 2)];
-    results[i / 4][i % 4] = fmaf(part, i % 2 == 0 ? pair.x : pair.y, results[i / 4][i % 4]);
   }
 }
 
-template <Format kFormat, int kOctets>
-__global__ void __launch_bounds__(kThreads)
-    quantized_kernel(Stamp stamp, const __grid_constant__ ExactProduct job) {
-  constexpr Scheme scheme = info(kFormat).scheme;
-  constexpr int kBlockBytes = cpu::BlockLayout(scheme).bytes;
-  constexpr int kUnits = cpu::block_columns(scheme) / kUnit;
-  begin(stamp);
-  const int blocks = job.in.columns / (kUnits * kUnit);
-  const Share share = Share::of(job, blocks * kBlockBytes);
-  if (share.panel == nullptr) return;
-  prefetch(share.panel, blocks * kBlockBytes);
+/// A panel and its tile's activations, block by block.
+template <Format kFormat>
+struct Blocks {
+  static constexpr int kColumns = cpu::block_columns(info(kFormat).scheme);
+  static constexpr int kBytes = cpu::BlockLayout(info(kFormat).scheme).bytes;
+  /// A grid's results get their power of two at the end.
+  static constexpr float kFactor = kIsGrid<kFormat> ? unit_of(info(kFormat).scheme) : 1;
 
-  const int t = lane_id() % 4;
-  const int64_t first = int64_t{share.tile.first / kOctet} * blocks;
-  const uint2* codes = reinterpret_cast<const uint2*>(job.in.codes) + first * kUnits * kWarp;
-  const float2* scales = reinterpret_cast<const float2*>(job.in.scales + first * kOctet);
+  QUERN_DEVICE Blocks(const ExactProduct& job, int item)
+      : in(job.in), count(in.columns / kColumns), share(Share::of(job, item, count * kBytes)) {}
+
+  QUERN_DEVICE int64_t index(int octet, int block) const {
+    return int64_t{share.tile.first / kOctet + octet} * count + block;
+  }
+
+  template <int kOctets>
+  QUERN_DEVICE void multiply(int block, Sums (&parts)[kOctets]) const {
+    const uint2* codes = reinterpret_cast<const uint2*>(in.codes) + index(0, block) * kColumns;
+    multiply_block<kFormat>(share.panel + block * kBytes, codes + lane_id(), in.columns,
+                            ceil_div(share.tile.count, int{kOctet}), parts);
+  }
+
+  /// Of places 2t and 2t + 1.
+  QUERN_DEVICE float2 scales(int octet, int block) const {
+    return as<float2>(in.scales + index(octet, block) * kOctet + lane_id() % 4 * 2);
+  }
+
+  /// Sum `i` of a lane.
+  QUERN_DEVICE void write(int lane, int i, float sum) const {
+    share.write(i / 4 * kOctet + lane % 4 * 2 + i % 2, lane / 4 + i % 4 / 2 * kHalfPanel,
+                sum * kFactor);
+  }
+
+  const Rounded& in;
+  int count;
+  Share share;
+};
+
+// For many places, a warp has a panel.
+template <Format kFormat>
+__global__ void __launch_bounds__(kThreads)
+    many_kernel(Stamp stamp, const __grid_constant__ ExactProduct job) {
+  constexpr int kOctets = kManyPlaces / kOctet;
+  begin(stamp);
+  const Blocks<kFormat> blocks(job, blockIdx.x * cpu::kStripPanels + warp_id());
+  if (blocks.share.panel == nullptr) return;
+  prefetch(blocks.share.panel, blocks.count * blocks.kBytes);
   Sums results[kOctets] = {};
-#pragma unroll(kOctets == 1 && kUnits == 1 ? 4 : 1)
-  for (int block = 0; block < blocks; ++block) {
-    add_block<kFormat>(share.panel + block * kBlockBytes, codes + block * kUnits * kWarp + lane_id(),
-                       scales + block * (kOctet / 2) + t, blocks,
-                       ceil_div(share.tile.count, int{kOctet}), results);
-  }
-  constexpr float kFactor = scheme.family == Family::Grid ? unit_of(scheme) : 1;
+#pragma unroll 1
+  for (int block = 0; block < blocks.count; ++block) {
+    Sums parts[kOctets];
+    blocks.multiply(block, parts);
 #pragma unroll
-  for (int i = 0; i < 4 * kOctets; ++i) {
-    share.write(i / 4 * kOctet + 2 * t + i % 2, lane_id() / 4 + i % 4 / 2 * kHalfPanel,
-                results[i / 4][i % 4] * kFactor);
+    for (int i = 0; i < 4 * kOctets; ++i) {
+      if (i / 4 * kOctet >= blocks.share.tile.count) break;
+      const float2 pair = blocks.scales(i / 4, block);
+      float& result = results[i / 4][i % 4];
+      result = fmaf(parts[i / 4][i % 4], i % 2 == 0 ? pair.x : pair.y, result);
+    }
   }
+#pragma unroll
+  for (int i = 0; i < 4 * kOctets; ++i) blocks.write(lane_id(), i, results[i / 4][i % 4]);
+}
+
+// For few, the wait for memory counts. So several warps share a panel's blocks, and then a thread
+// for each result adds them in order.
+template <Format kFormat>
+__global__ void __launch_bounds__(kMostSharing* kWarp)
+    few_kernel(Stamp stamp, const __grid_constant__ ExactProduct job) {
+  constexpr int kEach = Blocks<kFormat>::kColumns == kUnit ? 4 : 1;
+  __shared__ Sums parts[kMostSharing * kEach][kWarp][1];
+  __shared__ float2 scales[kMostSharing * kEach][4];
+  begin(stamp);
+  const Blocks<kFormat> blocks(job, blockIdx.x);
+  if (blocks.share.panel == nullptr) return;
+  const int round = blockDim.x / kWarp * kEach;
+  const int lane = threadIdx.x / 4 % kWarp;
+  const int own = threadIdx.x % 4;
+  float result = 0;
+#pragma unroll 1
+  for (int first = 0; first < blocks.count; first += round) {
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const int turn = warp_id() * kEach + i;
+      if (first + turn >= blocks.count) break;
+      const float2 pair = blocks.scales(0, first + turn);
+      blocks.multiply(first + turn, parts[turn][lane_id()]);
+      if (lane_id() < 4) scales[turn][lane_id()] = pair;
+    }
+    __syncthreads();
+    for (int turn = 0; turn < min(round, blocks.count - first); ++turn) {
+      result = fmaf(parts[turn][lane][0][own], (&scales[turn][lane % 4].x)[own % 2], result);
+    }
+    __syncthreads();
+  }
+  if (threadIdx.x < 4 * kWarp) blocks.write(lane, own, result);
 }
 
 // Each sum runs through the columns in order. A lane has one row, and four places of each octet.
@@ -237,7 +302,8 @@ __global__ void __launch_bounds__(kThreads)
     float_kernel(Stamp stamp, const __grid_constant__ ExactProduct job) {
   begin(stamp);
   const int columns = job.in.columns;
-  const Share share = Share::of(job, (job.format == Format::F32 ? 4 : 2) * kPanelRows * columns);
+  const Share share = Share::of(job, blockIdx.x * cpu::kStripPanels + warp_id(),
+                                (job.format == Format::F32 ? 4 : 2) * kPanelRows * columns);
   if (share.panel == nullptr) return;
   const int row = lane_id() % kPanelRows;
   for (int first = lane_id() / kPanelRows * 4; first < share.tile.count; first += kOctet) {
@@ -261,31 +327,34 @@ __global__ void __launch_bounds__(kThreads)
 
 using Kernel = void (*)(Stamp, ExactProduct);
 
-template <Format kFormat, int kPlaces>
-constexpr Kernel kernel_of() {
+/// For many places, and for few.
+template <Format kFormat>
+std::array<Kernel, 2> kernels_of() {
   if constexpr (is_float(kFormat)) {
-    return float_kernel;
+    return {float_kernel, nullptr};
   } else {
     constexpr Format kAlike = first_alike(kFormat, [](Format of) { return info(of).scheme; });
-    return quantized_kernel<kAlike, kPlaces / kOctet>;
+    return {many_kernel<kAlike>, few_kernel<kAlike>};
   }
 }
 
-template <int kPlaces, size_t... kIndex>
-Kernel kernel_for(Format format, std::index_sequence<kIndex...>) {
-  const Kernel kernels[] = {kernel_of<static_cast<Format>(kIndex), kPlaces>()...};
-  return kernels[static_cast<size_t>(format)];
+template <size_t... kIndex>
+std::array<Kernel, 2> kernels_for(Format format, std::index_sequence<kIndex...>) {
+  return std::array{kernels_of<static_cast<Format>(kIndex)>()...}[static_cast<size_t>(format)];
 }
 
 }  // namespace
 
 void multiply_exactly(Queue& queue, const ExactProduct& job) {
-  constexpr auto kAll = std::make_index_sequence<kFormats.size()>();
-  const Kernel kernel = job.tile_width == kFewPlaces ? kernel_for<kFewPlaces>(job.format, kAll)
-                                                     : kernel_for<kManyPlaces>(job.format, kAll);
-  const int strips = ceil_div(job.parts[0].out.width, cpu::kStripRows);
-  launch(queue, job.part_count == 2 ? "gate and up" : "product", kernel,
-         {dim3(job.most_tiles * strips, job.part_count), kThreads}, job);
+  const auto [many, few] = kernels_for(job.format, std::make_index_sequence<kFormats.size()>());
+  const std::string_view name = job.part_count == 2 ? "gate and up" : "product";
+  const int strips = job.most_tiles * ceil_div(job.parts[0].out.width, cpu::kStripRows);
+  if (job.tile_width == kFewPlaces && few != nullptr) {
+    const int warps = job.in.columns > 4 * kChunk ? kMostSharing : 4;
+    launch(queue, name, few, {dim3(strips * cpu::kStripPanels, job.part_count), warps * kWarp}, job);
+  } else {
+    launch(queue, name, many, {dim3(strips, job.part_count), kThreads}, job);
+  }
 }
 
 }  // namespace quern::cuda
