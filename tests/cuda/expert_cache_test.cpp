@@ -19,28 +19,32 @@ INSTANTIATE_TEST_SUITE_P(, ExpertCaches,
 
 constexpr int64_t kExpertBytes = 3'000'000;
 
-/// What crosses a link of 50 GB/s, once the divider has seen the CPU at work for a while.
-int crossing_of(const std::vector<MissDivider::Miss>& misses, double cpu_rate, MissDivider& divider) {
-  for (int layer = 0; layer < 5000; ++layer) {
-    const std::span own = std::span(misses).subspan(divider.for_link(misses, kExpertBytes));
-    divider.learn(own, kExpertBytes, own.size() * kExpertBytes / cpu_rate);
+/// What crosses a link of 50 GB/s, once the divider has seen both sides at work for a while.
+int crossing_of(int count, double cpu_start, double cpu_rate, MissDivider& divider) {
+  const std::vector<MissDivider::Miss> all(count + 2, {0, 1});
+  for (int layer = 0; layer < 20000; ++layer) {
+    const std::span misses = std::span(all).subspan(layer % 5);
+    const int crossing = divider.for_link(misses, kExpertBytes);
+    const std::span own = misses.subspan(crossing);
+    divider.learn_link(crossing * kExpertBytes, crossing * kExpertBytes / 50e9);
+    divider.learn_cpu(own, kExpertBytes, cpu_start + own.size() * kExpertBytes / cpu_rate);
   }
-  return divider.for_link(misses, kExpertBytes);
+  return divider.for_link(std::span(all).first(count), kExpertBytes);
 }
 
-TEST(MissDivider, FollowsTheRateOfTheCpu) {
-  const std::vector<MissDivider::Miss> misses(9, {0, 1});
-  MissDivider divider(50e9);
-  EXPECT_EQ(crossing_of(misses, 100e9, divider), 3);
-  EXPECT_EQ(crossing_of(misses, 25e9, divider), 6);
-  EXPECT_GE(crossing_of(misses, 1e9, divider), 8);
-  // It is tried again, though it was left with nothing.
-  EXPECT_EQ(crossing_of(misses, 1000e9, divider), 0);
-  EXPECT_FALSE(divider.repays(0.1F));
+TEST(MissDivider, FollowsWhatBothSidesTake) {
+  MissDivider divider;
+  EXPECT_EQ(crossing_of(9, 0, 100e9, divider), 3);
+  EXPECT_EQ(crossing_of(9, 0, 25e9, divider), 6);
+  EXPECT_EQ(crossing_of(9, 120e-6, 100e9, divider), 4);
+  EXPECT_EQ(crossing_of(9, 0, 1e9, divider), 9);
+  // The CPU is tried again, though it was left with nothing.
+  EXPECT_EQ(crossing_of(9, 0, 1000e9, divider), 0);
+  EXPECT_FALSE(divider.repays(0.1F, kExpertBytes));
 }
 
 TEST(MissDivider, SendsAnExpertWithManyTokensAcross) {
-  const MissDivider divider(50e9);
+  const MissDivider divider;
   EXPECT_EQ(divider.for_link({{{0, 1}}}, kExpertBytes), 0);
   EXPECT_EQ(divider.for_link({{{0, 40}, {1, 1}}}, kExpertBytes), 1);
 }

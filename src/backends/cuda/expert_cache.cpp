@@ -124,12 +124,12 @@ void ExpertCache::run(const Experts& op, Rows in, Mixing mixing) {
     fetch_experts(queue_, host_.mailbox(), slots.experts, job.layer.experts.size().bytes,
                   ordered_homes_);
     multiply(job, ordered);
-    collect_results(queue_, host_.mailbox(), mixing, ordered);
+    mix_with_host(queue_, host_.mailbox(), mixing, ordered);
     transit_is_ordered_ = true;
   } else {
     stream(job, index);
+    mix_experts(queue_, mixing);
   }
-  mix_experts(queue_, mixing);
 }
 
 void ExpertCache::stream(const Job& job, int index) {

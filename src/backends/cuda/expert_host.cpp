@@ -75,7 +75,7 @@ int ExpertHost::most_asked(const Experts& op) const {
 
 void ExpertHost::load(const Reporter& reporter) {
   read_experts(reporter);
-  divider_.emplace(fill_places());
+  fill_places();
   thread_ = std::thread([this] { serve(); });
 }
 
@@ -101,21 +101,15 @@ void ExpertHost::read_experts(const Reporter& reporter) {
   }
 }
 
-double ExpertHost::fill_places() {
-  double rate = 0;
-  const auto send = [&](std::byte* to, Layer& layer, size_t bytes) {
-    const Stopwatch watch;
-    check(cudaMemcpy(to, layer.memory.data(), bytes, cudaMemcpyHostToDevice), "take the experts");
-    rate = std::max(rate, bytes / watch.seconds());
-  };
+void ExpertHost::fill_places() {
   for (Layer& layer : layers_) {
     const auto [experts, bytes] = layer.experts.size();
     int kept = 0;
     while (kept < experts && layer.residency.admit(kept)) ++kept;
-    // A layer without places is timed all the same.
-    send(kept > 0 ? layer.places : transit_, layer, std::max(kept, 1) * bytes);
+    if (kept == 0) continue;
+    check(cudaMemcpy(layer.places, layer.memory.data(), kept * bytes, cudaMemcpyHostToDevice),
+          "take the experts");
   }
-  return rate;
 }
 
 void ExpertHost::expect(int questions) {
@@ -135,12 +129,14 @@ ExpertTraffic ExpertHost::traffic() const {
 
 void ExpertHost::serve() {
   Mailbox::Signals& signals = *mailbox_.signals;
+  std::optional<int64_t> last_fetched;  // bytes, if the question before had misses
   for (uint32_t question = 1;; ++question) {
     expected_.wait(question - 1);
     for (unsigned tries = 1; std::atomic_ref(signals.asked) != question; ++tries) {
       if (stopping_) return;
       if (tries % (1 << 18) == 0) std::this_thread::yield();
     }
+    if (last_fetched) divider_.learn_link(*last_fetched, 1e-9 * signals.nanoseconds);
     Layer& layer = layers_[signals.layer];
     const cpu::Rows<int32_t> ids = {mailbox_.ids, signals.tokens, plan_[layer.op.routing.ids].width};
     find_misses(layer, ids.all());
@@ -157,7 +153,8 @@ void ExpertHost::serve() {
     const Stopwatch watch;
     if (!own.empty()) multiply(layer, ids);
     std::atomic_ref(signals.answered) = question;
-    if (!misses_.empty()) divider_->learn(own, bytes, watch.seconds());
+    if (!misses_.empty()) divider_.learn_cpu(own, bytes, watch.seconds());
+    last_fetched = misses_.empty() ? std::nullopt : std::optional(fetched * bytes);
   }
 }
 
@@ -182,10 +179,10 @@ int ExpertHost::order(Layer& layer) {
   const auto [experts, bytes] = layer.experts.size();
   std::fill_n(mailbox_.homes, experts, nullptr);
   for (const int expert : used_) mailbox_.homes[expert] = layer.on_device(expert);
-  int wanted = divider_->for_link(misses_, bytes);
+  int wanted = divider_.for_link(misses_, bytes);
   // Or a fast CPU would keep the cache from ever changing.
   if (wanted == 0 && !misses_.empty()) {
-    wanted = divider_->repays(layer.residency.gain(misses_[0].expert)) ? 1 : 0;
+    wanted = divider_.repays(layer.residency.gain(misses_[0].expert), bytes) ? 1 : 0;
   }
   std::span spare = transit();
   for (int i = 0; i < wanted; ++i) {

@@ -2,7 +2,6 @@
 
 #include <atomic>
 #include <deque>
-#include <optional>
 #include <thread>
 
 #include "backends/cpu/loose_experts.h"
@@ -60,8 +59,7 @@ class ExpertHost {
   template <typename T>
   void pin(T*& owner, int64_t count);
   void read_experts(const Reporter& reporter);
-  /// Returns the rate of the link, in bytes a second.
-  double fill_places();
+  void fill_places();
 
   void serve();
   void find_misses(Layer& layer, std::span<const int32_t> ids);
@@ -79,7 +77,7 @@ class ExpertHost {
   Mailbox mailbox_{};
 
   // The thread's own.
-  std::optional<MissDivider> divider_;
+  MissDivider divider_;
   std::vector<int> slots_of_ = std::vector<int>(kMaxExperts);  ///< by expert
   std::vector<int> used_;
   std::vector<MissDivider::Miss> misses_;

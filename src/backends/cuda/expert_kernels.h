@@ -77,8 +77,9 @@ struct Mailbox {
     alignas(128) uint32_t asked;
     int layer;
     int tokens;
+    uint32_t nanoseconds;  ///< that the fetches of the question before took
     alignas(128) uint64_t ordered;  ///< with the number of fetches in its upper half
-    alignas(128) uint32_t answered;
+    alignas(128) uint64_t answered;
   };
 
   Signals* signals;
@@ -94,7 +95,7 @@ void ask_host(Queue& queue, const Mailbox& mailbox, int layer, Rows in, Rows ids
 /// Waits for the orders, brings the experts of so many bytes each, and copies their `homes`.
 void fetch_experts(Queue& queue, const Mailbox& mailbox, int experts, int64_t bytes,
                    const std::byte** homes);
-/// Waits for the CPU's results, if it has any of the slots, and puts them at their places.
-void collect_results(Queue& queue, const Mailbox& mailbox, const Mixing& mixing, const Wave& wave);
+/// As `mix_experts`. It waits for the CPU's results of the slots that are not in the wave.
+void mix_with_host(Queue& queue, const Mailbox& mailbox, const Mixing& mixing, const Wave& wave);
 
 }  // namespace quern::cuda

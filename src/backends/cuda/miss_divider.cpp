@@ -20,28 +20,49 @@ double effort_of(std::span<const MissDivider::Miss> misses) {
 
 }  // namespace
 
+// Where the samples are all of one size, the line goes through the origin.
+double MissDivider::Line::operator()(double bytes) const {
+  constexpr double kPrior = 0.01;
+  const double rate = seconds_ / bytes_;
+  const double slope =
+      (covariance_ + kPrior * bytes_ * seconds_) / (variance_ + kPrior * bytes_ * bytes_);
+  return bytes > 0 ? seconds_ + std::clamp(slope, rate / 2, rate) * (bytes - bytes_) : 0;
+}
+
+void MissDivider::Line::learn(double bytes, double seconds) {
+  constexpr int kMemory = 128;
+  if (bytes == 0) {
+    seconds_ *= 1 - 0.05 / kMemory;  // so that a side that is left idle gets another try in time
+    return;
+  }
+  seconds = std::min(seconds, 2 * (*this)(bytes));  // one stall says little
+  samples_ = std::min(samples_ + 1, kMemory);
+  const double weight = 1.0 / samples_;
+  const double across = bytes - bytes_;
+  const double up = seconds - seconds_;
+  bytes_ += weight * across;
+  seconds_ += weight * up;
+  variance_ = (1 - weight) * (variance_ + weight * across * across);
+  covariance_ = (1 - weight) * (covariance_ + weight * across * up);
+}
+
 int MissDivider::for_link(std::span<const Miss> misses, int64_t bytes) const {
-  double on_link = kProductSeconds;
-  double on_cpu = effort_of(misses) * bytes * cpu_seconds_;
+  const auto size = static_cast<double>(bytes);
+  double effort = effort_of(misses);
   int count = 0;
-  for (; count < misses.size() && on_link + bytes * link_seconds_ < on_cpu; ++count) {
-    on_link += bytes * link_seconds_;
-    on_cpu -= effort_of(misses[count]) * bytes * cpu_seconds_;
+  while (count < misses.size() && link_((count + 1) * size) + kProductSeconds < cpu_(effort * size)) {
+    effort -= effort_of(misses[count++]);
   }
   return count;
 }
 
-bool MissDivider::repays(float gain) const {
+bool MissDivider::repays(float gain, int64_t bytes) const {
   constexpr int kSteps = 16;  // for which a gain can be trusted
-  return gain * kSteps * cpu_seconds_ > link_seconds_;
+  return gain * kSteps * cpu_(bytes) > link_(bytes);
 }
 
-void MissDivider::learn(std::span<const Miss> misses, int64_t bytes, double seconds) {
-  // One stall says little, and a CPU that is left idle gets another try in time.
-  const double sample = misses.empty()
-                            ? 0.95 * cpu_seconds_
-                            : std::min(seconds / (effort_of(misses) * bytes), 2 * cpu_seconds_);
-  cpu_seconds_ += (sample - cpu_seconds_) / 32;
+void MissDivider::learn_cpu(std::span<const Miss> misses, int64_t bytes, double seconds) {
+  cpu_.learn(effort_of(misses) * bytes, seconds);
 }
 
 }  // namespace quern::cuda

@@ -8,21 +8,25 @@ namespace {
 
 constexpr int kThreads = 512;
 
-/// Returns the signal once it is for the open question.
-template <typename Signal>
-QUERN_DEVICE Signal await_host(const Mailbox& mailbox, const Signal& signal) {
-  __shared__ Signal seen;
+/// Returns the signal once its lower half is the open question.
+QUERN_DEVICE uint64_t await_host(const Mailbox& mailbox, const uint64_t& signal) {
+  __shared__ uint64_t seen;
   if (threadIdx.x == 0) {
     const uint32_t question = __ldcg(mailbox.question);
-    Signal now;
+    uint64_t now;
     do {
-      now = *static_cast<const volatile Signal*>(&signal);
+      asm volatile("ld.acquire.sys.u64 %0, [%1];" : "=l"(now) : "l"(&signal) : "memory");
     } while (static_cast<uint32_t>(now) != question);
     seen = now;
-    __threadfence_system();
   }
   __syncthreads();
   return seen;
+}
+
+QUERN_DEVICE uint32_t clock_time() {
+  uint32_t nanoseconds;
+  asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(nanoseconds)::"memory");
+  return nanoseconds;
 }
 
 template <typename T>
@@ -53,10 +57,10 @@ __global__ void __launch_bounds__(kThreads)
 __global__ void __launch_bounds__(kThreads)
     fetch_kernel(Stamp stamp, const __grid_constant__ Mailbox mailbox, int experts, int64_t bytes,
                  const std::byte** homes) {
-  constexpr int kAtOnce = 4;
   __shared__ Mailbox::Fetch fetches[kMaxExperts];
   begin(stamp);
   const int count = await_host(mailbox, mailbox.signals->ordered) >> 32;
+  const uint32_t start = clock_time();
   for (int i = threadIdx.x; i < count; i += kThreads) {
     fetches[i] = {read_pointer(mailbox.fetches[i].from), read_pointer(mailbox.fetches[i].to)};
   }
@@ -67,48 +71,52 @@ __global__ void __launch_bounds__(kThreads)
   }
   __syncthreads();
 
-  const auto lines = static_cast<int>(bytes / sizeof(uint4));
   for (int i = 0; i < count; ++i) {
-    const auto* from = reinterpret_cast<const uint4*>(fetches[i].from);
-    auto* to = reinterpret_cast<uint4*>(fetches[i].to);
-    for (int first = own; first < lines; first += kAtOnce * stride) {
-      uint4 held[kAtOnce];
-#pragma unroll
-      for (int k = 0; k < kAtOnce; ++k) {
-        if (first + k * stride < lines) held[k] = __ldcs(from + first + k * stride);
-      }
-#pragma unroll
-      for (int k = 0; k < kAtOnce; ++k) {
-        if (first + k * stride < lines) to[first + k * stride] = held[k];
-      }
+    for (int64_t at = sizeof(uint4) * own; at < bytes; at += sizeof(uint4) * stride) {
+      as<uint4>(fetches[i].to + at) = __ldcs(&as<uint4>(fetches[i].from + at));
     }
   }
+  if (own == 0) mailbox.signals->nanoseconds = clock_time() - start;
 }
 
-// A block for each slot.
+// A thread mixes one column of one token, eight slots at a time so that their reads overlap.
 __global__ void __launch_bounds__(kThreads)
-    collect_kernel(Stamp stamp, const __grid_constant__ Mailbox mailbox,
-                   const __grid_constant__ Mixing mixing, Wave wave) {
+    mix_kernel(Stamp stamp, const __grid_constant__ Mailbox mailbox,
+               const __grid_constant__ Mixing job, Wave wave) {
+  constexpr int kAtOnce = 8;
   begin(stamp);
-  const int slot = blockIdx.x;
-  const int slots = mixing.slots.ids.width;
-  const int expert = expert_of(mixing.slots, slot / slots, slot % slots);
-  if (expert < 0 || wave.has(expert)) return;
-  float* to = mixing.results[mixing.places[slot]];
-  const float* from = mailbox.results + int64_t{slot} * mixing.results.width;
-  await_host(mailbox, mailbox.signals->answered);
-  constexpr int kAtOnce = 4;
-  for (int first = threadIdx.x; first < mixing.results.width; first += kAtOnce * kThreads) {
-    float held[kAtOnce];
+  const int token = blockIdx.x;
+  const int slots = job.weights.width;
+  const int column = min(blockIdx.y * kThreads + threadIdx.x, job.out.width - 1);
+  const bool adds = job.residual.data != nullptr;
+  const float base = adds ? job.residual[token][column] : -0.0F;
+  float sum = 0;
+  bool answered = false;
+  for (int first = 0; first < slots; first += kAtOnce) {
+    const float* rows[kAtOnce];
+    float weights[kAtOnce];
+    bool on_host = false;
 #pragma unroll
-    for (int k = 0; k < kAtOnce; ++k) {
-      held[k] = __ldcv(from + min(first + k * kThreads, mixing.results.width - 1));
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int own = min(first + i, slots - 1);
+      const int64_t slot = token * slots + own;
+      const int expert = first + i < slots ? expert_of(job.slots, token, own) : -1;
+      const bool here = wave.has(expert);
+      on_host |= expert >= 0 && !here;
+      rows[i] = expert < 0 ? nullptr
+                : here     ? job.results[job.places[slot]]
+                           : mailbox.results + slot * job.out.width;
+      weights[i] = job.weights[token][own];
     }
+    if (on_host && !answered) await_host(mailbox, mailbox.signals->answered);
+    answered |= on_host;
+    float results[kAtOnce];
 #pragma unroll
-    for (int k = 0; k < kAtOnce; ++k) {
-      if (first + k * kThreads < mixing.results.width) to[first + k * kThreads] = held[k];
-    }
+    for (int i = 0; i < kAtOnce; ++i) results[i] = rows[i] != nullptr ? __ldcv(rows[i] + column) : 0;
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) sum = rows[i] != nullptr ? fmaf(weights[i], results[i], sum) : sum;
   }
+  if (column == blockIdx.y * kThreads + threadIdx.x) job.out[token][column] = fmaf(job.scale, sum, base);
 }
 
 }  // namespace
@@ -120,13 +128,13 @@ void ask_host(Queue& queue, const Mailbox& mailbox, int layer, Rows in, Rows ids
 void fetch_experts(Queue& queue, const Mailbox& mailbox, int experts, int64_t bytes,
                    const std::byte** homes) {
   // So many fill the link, and each one more would poll the host.
-  static const int kBlocks = getenv("QB") ? atoi(getenv("QB")) : 16;  // TUNE
+  static const int kBlocks = getenv("QB") ? atoi(getenv("QB")) : 24;  // TUNE
   launch(queue, "fetch", fetch_kernel, {dim3(kBlocks), kThreads}, mailbox, experts, bytes, homes);
 }
 
-void collect_results(Queue& queue, const Mailbox& mailbox, const Mixing& mixing, const Wave& wave) {
-  launch(queue, "collect", collect_kernel, {dim3(mixing.slots.count()), kThreads}, mailbox, mixing,
-         wave);
+void mix_with_host(Queue& queue, const Mailbox& mailbox, const Mixing& mixing, const Wave& wave) {
+  const dim3 blocks(mixing.out.count, ceil_div(mixing.out.width, kThreads));
+  launch(queue, "mix", mix_kernel, {blocks, kThreads}, mailbox, mixing, wave);
 }
 
 }  // namespace quern::cuda
