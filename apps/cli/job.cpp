@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <thread>
 
 #include "base/machine.h"
 #include "cli/console.h"
@@ -18,9 +19,25 @@ namespace quern::cli {
 namespace {
 
 /// As mpirun itself would: a server then fails its open requests first.
-void end_process(const std::string& cause) {
+void end_rank_0(const std::string& cause) {
   note(cause);
   kill(getpid(), SIGTERM);
+}
+
+void end_follower(const std::string& cause) {
+  note(cause);
+  _exit(1);
+}
+
+void follow_leader(cluster::Link& link, const ModelArgument& model) {
+  const DeferredStop so_that_it_lingers;
+  try {
+    follow_rank_0(link, [&] { return model.open().gguf; }, model.load);
+  } catch (const Error&) {
+    // mpirun kills all ranks as soon as one has obeyed it, and rank 0 has requests to fail.
+    std::this_thread::sleep_for(std::chrono::milliseconds(500));
+    throw;
+  }
 }
 
 }  // namespace
@@ -35,12 +52,12 @@ void run_as_rank(Command& command) {
   const int sharing = cluster::undo_default_binding() ? place->local_ranks : 1;
   if (load.threads == 0) load.threads = std::max(machine().usable_cores / sharing, 1);
   share_devices(place->local_rank, place->local_ranks);
-  const std::unique_ptr<cluster::Link> link = cluster::join_job(*place, {stop_requested, end_process});
+  const std::unique_ptr<cluster::Link> link = cluster::join_job(*place, {stop_requested, place->rank == 0 ? end_rank_0 : end_follower});
   if (place->rank == 0) {
     load.link = link.get();
     command.run();
   } else {
-    follow_rank_0(*link, [&] { return model->open().gguf; }, load);
+    follow_leader(*link, *model);
   }
   link->close();
 }

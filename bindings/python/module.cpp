@@ -182,7 +182,9 @@ void bind_options(nb::module_& module) {
       .def_rw("threads", &LoadOptions::threads)
       .def_rw("context", &LoadOptions::context)
       .def_rw("sequences", &LoadOptions::sequences)
-      .def_rw("cache_tokens", &LoadOptions::cache_tokens);
+      .def_rw("cache_tokens", &LoadOptions::cache_tokens)
+      .def_rw("memory", &LoadOptions::memory)
+      .def_rw("gpu_memory", &LoadOptions::gpu_memory);
   nb::class_<Options>(module, "Options")
       .def_rw("seed", &Options::seed)
       .def_rw("max_tokens", &Options::max_tokens)

@@ -63,6 +63,8 @@ typedef struct quern_load_options {
   int32_t context;           /* the tokens of one sequence: the model's own */
   int32_t sequences;         /* that run at once, 64 if they fit; further streams wait */
   int32_t cache_tokens;      /* the size of the cache that they share */
+  uint64_t memory;           /* the most bytes to take: what is available */
+  uint64_t gpu_memory;       /* the same for the GPU */
 } quern_load_options;
 
 /* `name` is a GGUF file, a checkpoint's folder, or owner/repo[:QUANT] on the Hugging Face hub.

@@ -13,7 +13,7 @@ namespace quern::api {
 namespace {
 
 // The sizes in version 0.1, which stay when fields are added.
-constexpr size_t kFirstLoadOptions = offsetof(quern_load_options, cache_tokens) + sizeof(int32_t);
+constexpr size_t kFirstLoadOptions = offsetof(quern_load_options, gpu_memory) + sizeof(uint64_t);
 constexpr size_t kFirstOptions = offsetof(quern_options, grammar) + sizeof(void*);
 /// Beyond it, `size` is surely not the size of a struct.
 constexpr size_t kLargestOptions = 1024;
@@ -89,6 +89,8 @@ LoadSettings read_load_options(const char* name, const quern_load_options* optio
   engine.threads = count("threads", given.threads, kMaxThreads);
   engine.context = count("context", given.context, kMaxContext);
   engine.cache_tokens = count("cache_tokens", given.cache_tokens, kNoLimit);
+  engine.memory = given.memory;
+  engine.gpu_memory = given.gpu_memory;
   if (given.sequences != 0) engine.sequences = count("sequences", given.sequences, kMaxSequences);
   return settings;
 }

@@ -29,37 +29,43 @@ struct Header {
   uint32_t bytes;
 };
 
-/// Open MPI moves data only while it is called. So whoever waits for a message calls it, and a
-/// thread of the link's own does so while the process computes.
+Bytes packet(Header::Kind kind, int rank, std::span<const std::byte> piece = {}) {
+  const Header header = {kind, rank, static_cast<uint32_t>(piece.size())};
+  Bytes bytes(sizeof header + piece.size());
+  std::memcpy(bytes.data(), &header, sizeof header);
+  std::ranges::copy(piece, bytes.begin() + sizeof header);
+  return bytes;
+}
+
+/// Open MPI moves data only while it is called, and may never return once a peer has died. So only
+/// a thread of the link's own calls it, without the lock, and the caller waits for that thread.
 class MpiLink final : public Link {
  public:
   MpiLink(const Place& place, Alarms alarms)
       : place_(place),
         alarms_(std::move(alarms)),
         peers_(place.ranks),
-        receiving_(mpi_.receive(piece_.data(), piece_.size())),
-        keeper_([this] { keep(); }) {}
+        carrier_([this] { carry(); }) {}
 
-  ~MpiLink() override { stop_keeper(); }
+  ~MpiLink() override { stop_carrier(); }
 
   const Place& place() const override { return place_; }
 
   void send(int rank, Bytes message) override {
-    std::unique_lock lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     check();
     for (std::span rest(message); !rest.empty();) {
       const std::span piece = rest.first(std::min(rest.size(), kPieceBytes));
       rest = rest.subspan(piece.size());
-      post(rank, rest.empty() ? Header::Kind::LastPiece : Header::Kind::Piece, piece);
+      const auto kind = rest.empty() ? Header::Kind::LastPiece : Header::Kind::Piece;
+      outbox_.push_back({rank, packet(kind, place_.rank, piece)});
     }
-    // A receiver that is waiting takes it sooner than the keeper could wake.
-    for (const Stopwatch watch; !outbox_.empty() && watch.seconds() < 200e-6;) pump();
-    if (!outbox_.empty()) work_.notify_one();
+    stir();
   }
 
   std::optional<Bytes> receive() override {
     std::unique_lock lock(mutex_);
-    pump_until(lock, [&] { return !inbox_.empty() || peers_[0].has_left; });
+    await(lock, [&] { return !inbox_.empty() || peers_[0].has_left; });
     if (peers_[0].has_left) return std::nullopt;
     Bytes message = std::move(inbox_.front());
     inbox_.pop_front();
@@ -69,11 +75,16 @@ class MpiLink final : public Link {
   // A farewell is the last that a rank sends, so nothing is under way once all have arrived.
   void close() override {
     std::unique_lock lock(mutex_);
-    for (int rank = 0; rank < place_.ranks; ++rank) post(rank, Header::Kind::Farewell);
+    for (int rank = 0; rank < place_.ranks; ++rank) {
+      outbox_.push_back({rank, packet(Header::Kind::Farewell, place_.rank)});
+    }
     leaving_ = true;
-    pump_until(lock, [&] { return outbox_.empty() && std::ranges::all_of(peers_, &Peer::has_left); });
+    stir();
+    await(lock, [&] {
+      return outbox_.empty() && !is_sending_ && std::ranges::all_of(peers_, &Peer::has_left);
+    });
     lock.unlock();
-    stop_keeper();
+    stop_carrier();
     mpi_.finish(receiving_);
   }
 
@@ -84,8 +95,9 @@ class MpiLink final : public Link {
     bool has_left = false;
   };
   struct Sending {
+    int rank;
     Bytes bytes;
-    OpenMpi::Request request;
+    OpenMpi::Request request = nullptr;
   };
 
   void check() const {
@@ -93,22 +105,52 @@ class MpiLink final : public Link {
     require(!alarms_.told_to_end(), "mpirun is ending the job: a rank has died, or it was stopped");
   }
 
-  void post(int rank, Header::Kind kind, std::span<const std::byte> piece = {}) {
-    const Header header = {kind, place_.rank, static_cast<uint32_t>(piece.size())};
-    Bytes bytes(sizeof header + piece.size());
-    std::memcpy(bytes.data(), &header, sizeof header);
-    std::ranges::copy(piece, bytes.begin() + sizeof header);
-    Sending& sending = outbox_.emplace_back(Sending{std::move(bytes)});
-    sending.request = mpi_.send(sending.bytes.data(), sending.bytes.size(), rank);
+  void stir() {
+    quiet_ = {};
+    work_.notify_one();
   }
 
-  void pump() {
-    for (Sending& sending : outbox_) mpi_.is_done(sending.request);
-    std::erase_if(outbox_, [](const Sending& sending) { return sending.request == nullptr; });
-    while (mpi_.is_done(receiving_)) {
-      take_piece();
-      receiving_ = mpi_.receive(piece_.data(), piece_.size());
+  void await(std::unique_lock<std::mutex>& lock, const auto& ready) {
+    while (!ready()) {
+      check();
+      if (!std::exchange(awaited_, true)) stir();
+      news_.wait_for(lock, kTick);
     }
+  }
+
+  void carry() {
+    std::unique_lock lock(mutex_);
+    auto next_tick = std::chrono::steady_clock::now();
+    for (int ticks = 0; !stopping_ && !loss_;) {
+      const bool moved = pump(lock);
+      // Ticks are counted, not timed: a job that was suspended as a whole has lost no rank.
+      if (const auto now = std::chrono::steady_clock::now(); now >= next_tick) {
+        next_tick = now + kTick;
+        watch_peers(ticks++ % (kTicksEachSecond / 2) == 0);
+      }
+      if (!moved && outbox_.empty()) rest(lock);
+    }
+    if (!stopping_) alarms_.on_silence(loss_.value_or(""));
+  }
+
+  /// Returns whether a piece has arrived.
+  bool pump(std::unique_lock<std::mutex>& lock) {
+    const size_t started = sending_.size();
+    std::ranges::move(outbox_, std::back_inserter(sending_));
+    outbox_.clear();
+    is_sending_ = !sending_.empty();
+    lock.unlock();
+    for (Sending& each : std::span(sending_).subspan(started)) {
+      each.request = mpi_.send(each.bytes.data(), each.bytes.size(), each.rank);
+    }
+    for (Sending& each : sending_) mpi_.is_done(each.request);
+    std::erase_if(sending_, [](const Sending& each) { return each.request == nullptr; });
+    if (receiving_ == nullptr) receiving_ = mpi_.receive(piece_.data(), piece_.size());
+    const bool arrived = mpi_.is_done(receiving_);
+    lock.lock();
+    is_sending_ = !sending_.empty();
+    if (arrived) take_piece();
+    return arrived;
   }
 
   void take_piece() {
@@ -120,45 +162,29 @@ class MpiLink final : public Link {
     }
     Peer& peer = peers_[header.rank];
     peer.silent_ticks = 0;
+    if (header.kind == Header::Kind::Heartbeat) return;
+    quiet_ = {};
     peer.has_left |= header.kind == Header::Kind::Farewell;
     const auto body = piece_.begin() + sizeof header;
     peer.arriving.insert(peer.arriving.end(), body, body + header.bytes);
+    if (header.kind == Header::Kind::Piece) return;
     if (header.kind == Header::Kind::LastPiece) inbox_.push_back(std::exchange(peer.arriving, {}));
+    awaited_ = false;
+    news_.notify_one();
   }
 
-  bool is_moving() const {
-    return !outbox_.empty() ||
-           std::ranges::any_of(peers_, [](const Peer& peer) { return !peer.arriving.empty(); });
-  }
-
-  /// Naps are a small share of the wait so far, so an idle job takes next to no processor time.
-  void pump_until(std::unique_lock<std::mutex>& lock, const auto& ready) {
-    for (const Stopwatch watch; pump(), !ready();) {
-      check();
-      const double nap = std::min(watch.seconds() / 100, is_moving() ? 100e-6 : 5e-3);
+  /// For a small share of the time since anything happened, so that an idle job takes next to no
+  /// processor time. It spins only while the caller waits, and so has a core to spare.
+  void rest(std::unique_lock<std::mutex>& lock) {
+    const double share = quiet_.seconds() / (awaited_ ? 100 : 4);
+    if (awaited_ && share < 20e-6) {
       lock.unlock();
-      if (nap < 20e-6) {
-        std::this_thread::yield();
-      } else {
-        std::this_thread::sleep_for(std::chrono::duration<double>(nap));
-      }
+      std::this_thread::yield();
       lock.lock();
+    } else {
+      const double longest = is_sending_ ? 1e-3 : 5e-3;
+      work_.wait_for(lock, std::chrono::duration<double>(std::clamp(share, 20e-6, longest)));
     }
-  }
-
-  void keep() {
-    std::unique_lock lock(mutex_);
-    auto next_tick = std::chrono::steady_clock::now();
-    for (int ticks = 0; !stopping_ && !loss_;) {
-      pump();
-      // Ticks are counted, not timed: a job that was suspended as a whole has lost no rank.
-      if (const auto now = std::chrono::steady_clock::now(); now >= next_tick) {
-        next_tick = now + kTick;
-        watch_peers(ticks++ % (kTicksEachSecond / 2) == 0);
-      }
-      work_.wait_for(lock, is_moving() ? 1ms : kTick);
-    }
-    if (!stopping_) alarms_.on_silence(loss_.value_or(""));
   }
 
   /// Rank 0 watches all others, and they watch it.
@@ -166,35 +192,44 @@ class MpiLink final : public Link {
     for (int rank = 0; rank < place_.ranks; ++rank) {
       Peer& peer = peers_[rank];
       if ((rank == 0) == (place_.rank == 0) || peer.has_left) continue;
-      if (beats && !leaving_) post(rank, Header::Kind::Heartbeat);
+      if (beats && !leaving_) outbox_.push_back({rank, packet(Header::Kind::Heartbeat, place_.rank)});
       if (++peer.silent_ticks < kSilentSeconds * kTicksEachSecond) continue;
       loss_ = fmt::format("rank {} has been silent for {} s", rank, kSilentSeconds);
     }
   }
 
-  void stop_keeper() {
+  void stop_carrier() {
     {
       const std::scoped_lock lock(mutex_);
       stopping_ = true;
     }
     work_.notify_one();
-    if (keeper_.joinable()) keeper_.join();
+    if (carrier_.joinable()) carrier_.join();
   }
 
   const Place place_;
   const Alarms alarms_;
+
+  // The carrier's own.
   OpenMpi mpi_;
+  Bytes piece_ = Bytes(sizeof(Header) + kPieceBytes);
+  OpenMpi::Request receiving_ = nullptr;
+  std::vector<Sending> sending_;
+
   std::mutex mutex_;
   std::condition_variable work_;
+  std::condition_variable news_;
   std::vector<Peer> peers_;
-  Bytes piece_ = Bytes(sizeof(Header) + kPieceBytes);
-  OpenMpi::Request receiving_;
-  std::deque<Sending> outbox_;
+  std::vector<Sending> outbox_;
   std::deque<Bytes> inbox_;
   std::optional<std::string> loss_;
+  Stopwatch quiet_;
+  bool awaited_ = false;
+  bool is_sending_ = false;
   bool leaving_ = false;
   bool stopping_ = false;
-  std::thread keeper_;  // last, since it starts at once
+
+  std::thread carrier_;  // last, since it starts at once
 };
 
 }  // namespace

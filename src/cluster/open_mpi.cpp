@@ -105,8 +105,10 @@ bool OpenMpi::is_done(Request& request) const {
 }
 
 void OpenMpi::finish(Request& receiving) const {
-  symbol<int (*)(Request*)>("MPI_Cancel")(&receiving);
-  symbol<int (*)(Request*, void*)>("MPI_Wait")(&receiving, nullptr);
+  if (receiving != nullptr) {
+    symbol<int (*)(Request*)>("MPI_Cancel")(&receiving);
+    symbol<int (*)(Request*, void*)>("MPI_Wait")(&receiving, nullptr);
+  }
   symbol<int (*)()>("MPI_Finalize")();
 }
 

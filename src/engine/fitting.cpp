@@ -40,7 +40,7 @@ class Placer {
     require(sites.size() <= pieces, "the model can be split over at most {} ranks, not {}", pieces,
             sites.size());
     // Work keeps the ranks busy alike. Bytes differ from it in the embedding and the head.
-    divisions_ = {divide([&](const Operation& op) { return operation_work(plan_, {}, {4}, op).bytes; }),
+    divisions_ = {divide([&](const Operation& op) { return operation_work(plan_, {}, {.sequences = 8}, op).bytes; }),
                   divide([&](const Operation& op) { return held_bytes(op); })};
   }
 

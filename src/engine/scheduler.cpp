@@ -93,7 +93,7 @@ std::pair<std::vector<SequenceId>, int> Scheduler::candidates() const {
     if (roster_.admitted(id) && !answering(id)) unread += roster_.unread(id);
   }
   // A short prompt is cut too, so that the next rank starts on it soon.
-  const int64_t reading = std::max<int64_t>(ceil_div(unread, batches), ceil_div(most, 4));
+  const int64_t reading = std::max<int64_t>(ceil_div(unread, 2 * batches), ceil_div(most, 4));
   return {chosen, std::min<int64_t>(answers + reading, most)};
 }
 

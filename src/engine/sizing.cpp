@@ -85,6 +85,7 @@ class Sizer {
     strain_ = means_.strain(sizing());
     // Once weights are left outside, all else is at their cost.
     budget_ = strain_ == Strain::None ? means_.memory : sizing().memory.total() + means_.memory / 8;
+    if (strain_ == Strain::Impossible) budget_ = 0;
     if (counts_.context <= trained) return;
     reporter.note(fmt::format(
         "the context of {} tokens is beyond the {} that the model was trained for; expect worse "

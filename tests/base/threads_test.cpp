@@ -84,5 +84,16 @@ TEST(MemoryLimit, IsReadInBothVersions) {
   EXPECT_EQ(memory_limit(root.path()), 0x1p31);
 }
 
+TEST(AvailableMemory, IsWhatTheMachineAndEveryGroupHaveLeft) {
+  const TempDir root;
+  root.write("proc/meminfo", "MemTotal: 9000 kB\nHugePages_Total: 0\nMemAvailable:   4000 kB\n");
+  EXPECT_EQ(available_memory(root.path()), 4096000);
+  root.write("proc/self/cgroup", "0::/pod/box\n");
+  root.write("sys/fs/cgroup/pod/memory.max", "3000000\n");
+  root.write("sys/fs/cgroup/pod/memory.stat", "anon 1000000\nfile 1900000\n");
+  root.write("sys/fs/cgroup/pod/box/memory.max", "2500000\n");
+  EXPECT_EQ(available_memory(root.path()), 2000000);
+}
+
 }  // namespace
 }  // namespace quern

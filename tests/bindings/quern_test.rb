@@ -97,6 +97,12 @@ class QuernTest < Minitest::Test
     assert_operator Dir.children("/proc/self/task").size - threads, :<, 6
   end
 
+  def test_a_budget_is_honoured
+    Quern::Model.open(TINY, memory: 8 << 30, gpu_memory: 8 << 30) { _1.generate("a", max_tokens: 1) }
+    error = assert_raises(Quern::Error) { Quern::Model.new(TINY, device: :cpu, memory: 1000) }
+    assert_match(/--memory leaves/, error.message)
+  end
+
   def test_the_child_of_a_fork_is_refused_and_does_not_hang
     endless
     child = fork do

@@ -171,6 +171,12 @@ def test_the_child_of_a_fork_is_refused_and_does_not_hang(run, tiny):
     assert "ValueError: the model belongs to the parent process" in done.stderr
 
 
+def test_a_budget_is_honoured(tiny):
+    quern.Model(tiny, memory=8 << 30, gpu_memory=8 << 30).close()
+    with pytest.raises(quern.Error, match="--memory leaves"):
+        quern.Model(tiny, device="cpu", memory=1000)
+
+
 def test_notes_are_logged(tiny, caplog):
     quern.Model(tiny, context=8).generate("a")
     assert caplog.messages == ["an answer was cut off at the end of the context, 8 tokens"]

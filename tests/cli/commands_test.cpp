@@ -218,5 +218,17 @@ TEST_F(Cli, DevicesCanTestThemselves) {
               ContainsRegex("^[1-9][0-9]* passed, 0 failed\n$"));
 }
 
+TEST_F(Cli, SizesAreReadAsUsersSpellThem) {
+  const auto room = [&](const std::string& size) {
+    const auto facts = Json::parse(
+        quern({"inspect", model, "--json", "--device", "cpu", "--memory", size}).out);
+    return facts["placement"][0]["room"].get<int64_t>();
+  };
+  for (const char* size : {"1.5g", "1536M", "1.5 GiB", "1610612736"}) {
+    EXPECT_EQ(room(size), room("1G") + (1 << 29)) << size;
+  }
+  EXPECT_EQ(room("1GB"), room("1000000000B"));
+}
+
 }  // namespace
 }  // namespace quern::cli

@@ -23,6 +23,16 @@ models::Model trained_for(int context) {
   return models::describe(TinyModel{.context = context}.file());
 }
 
+/// The weights must fit in seven eighths of `memory`.
+Sizing sizes_within(const models::Model& model, const LoadOptions& options, uint64_t memory,
+                    const Reporter& reporter = {}) {
+  const uint64_t room = memory / 8 * 7;
+  const auto strain = [&](const Sizing& sizing) {
+    return sizing.memory.total() <= room ? Strain::None : Strain::Impossible;
+  };
+  return choose_sizes(model, options, {32, room, strain}, reporter);
+}
+
 TEST(Devices, OpenByTheirOwnNamesAndNeverFallBack) {
   const std::vector<std::string> names = device_names();
   for (const std::string& name : names) EXPECT_EQ(open_device(name, 1)->name(), name);
@@ -56,7 +66,7 @@ TEST(Sizing, SaysWhenTheContextIsNotTheModelsOwn) {
   for (const Case& test : cases) {
     Notes notes;
     const Sizing sizing =
-        choose_sizes(trained_for(test.trained), test.options, 32, test.memory, notes.reporter);
+        sizes_within(trained_for(test.trained), test.options, test.memory, notes.reporter);
     EXPECT_EQ(sizing.context, test.context);
     EXPECT_EQ(sizing.memory.cache, round_up(test.context, kPageTokens) * kCacheBytesPerToken);
     if (test.note.empty()) {
@@ -67,24 +77,19 @@ TEST(Sizing, SaysWhenTheContextIsNotTheModelsOwn) {
   }
 }
 
-TEST(Sizing, TheDefaultContextFitsAndAChosenOneIsRefusedWithTheBytes) {
+TEST(Sizing, TheDefaultContextIsTheLongestThatFits) {
   constexpr uint64_t kMemory = 16 << 20;
   const models::Model model = trained_for(65536);
-  const Sizing fitted = choose_sizes(model, {}, 32, kMemory);
+  const Sizing fitted = sizes_within(model, {}, kMemory);
   EXPECT_LE(fitted.memory.total(), kMemory / 8 * 7);
   EXPECT_GT(fitted.memory.total() + kPageTokens * kCacheBytesPerToken, kMemory / 8 * 7);
-
-  const Sizing chosen = choose_sizes(model, {.context = 65536}, 32, kMemory);
-  EXPECT_THAT([&] { check_memory(chosen, {kMemory}); }, refuses("32.0 MiB of cache"));
-  EXPECT_THAT([&] { check_memory(chosen, {kMemory}); }, refuses("16.0 MiB; lower the context"));
-  EXPECT_THAT([&] { check_memory(chosen, {1000}); }, refuses("use a smaller model"));
 }
 
 TEST(Sizing, ASharedCacheHoldsAContextAndByDefaultHalfOfWhatIsSpare) {
   const auto sizes = [](int trained, LoadOptions options, uint64_t memory) {
     options.sequences = 64;
     options.cache_tokens = options.cache_tokens.value_or(0);
-    const Sizing sizing = choose_sizes(trained_for(trained), options, 32, memory);
+    const Sizing sizing = sizes_within(trained_for(trained), options, memory);
     EXPECT_LE(sizing.memory.total(), memory / 8 * 7);
     return std::pair<int, int>(sizing.context, sizing.cache_tokens());
   };
@@ -107,16 +112,16 @@ models::Model with_state(int window, int windowed_layers = 1) {
 
 TEST(Sizing, AWindowTakesNoMoreForALongerContext) {
   const LoadOptions options = {.snapshots = 0, .step_tokens = 256};
-  const Sizing half = choose_sizes(with_state(128), options, 32, kPlenty);
+  const Sizing half = sizes_within(with_state(128), options, kPlenty);
   EXPECT_EQ(half.memory.cache, 65536 * kCacheBytesPerToken / 2);
   EXPECT_EQ(half.memory.state, (128 + 256 + 2 * kPageTokens) * kCacheBytesPerToken / 2);
 
-  const Sizing all = choose_sizes(with_state(128, 2), options, 32, 4 << 20);
+  const Sizing all = sizes_within(with_state(128, 2), options, 4 << 20);
   EXPECT_EQ(std::tuple(all.context, all.memory.cache, all.memory.state),
             std::tuple(65536, 0, 2 * half.memory.state));
 
   // One that is wider than the context is an ordinary cache.
-  const Sizing wide = choose_sizes(with_state(kNoLimit, 2), {.cache_tokens = 0}, 32, 16 << 20);
+  const Sizing wide = sizes_within(with_state(kNoLimit, 2), {.cache_tokens = 0}, 16 << 20);
   EXPECT_EQ(wide.capacity.window_pages, wide.capacity.pages);
   EXPECT_LE(wide.memory.total(), 14 << 20);
 }
@@ -126,9 +131,9 @@ TEST(Sizing, SequencesAndSnapshotsFollowTheMemory) {
   const auto counts = [&](LoadOptions options, int megabytes) {
     options.context = 1024;
     const Sizing sizing =
-        choose_sizes(with_state(0), options, 32, uint64_t{1} * megabytes << 20, notes.reporter);
+        sizes_within(with_state(0), options, uint64_t{1} * megabytes << 20, notes.reporter);
     EXPECT_EQ(sizing.memory.state, uint64_t{1} * (sizing.capacity.spans + sizing.snapshots) << 20);
-    check_memory(sizing, {uint64_t{1} * megabytes << 20});
+    check_fit({sizing, {{.memory = sizing.memory, .room = {uint64_t{1} * megabytes << 20}}}});
     return std::pair(sizing.capacity.spans, sizing.snapshots);
   };
   EXPECT_EQ(counts({}, 1000), std::pair(1, 4));

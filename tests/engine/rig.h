@@ -58,6 +58,7 @@ struct RigOptions {
   state::Retention retention;
   int snapshots = 0;
   std::optional<int> window_pages;
+  int micro_batches = 0;
 };
 
 /// Without snapshots, and with each kind that needs them.
@@ -79,7 +80,7 @@ class Rig {
         scheduler({{capacity_, retention_, options.snapshots, one_arithmetic_},
                    kContext,
                    model_.vocabulary(),
-                   model_.logits()}) {
+                   model_.logits(), {}, options.micro_batches}) {
     model_.plan.caches[0].window = retention_.window;
     if (retention_.recurrent) model_.plan.states.emplace_back();
     for (const Pool pool : state::kPools) memory_[pool].resize(capacity_.entries(pool));

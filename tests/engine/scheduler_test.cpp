@@ -172,5 +172,29 @@ TEST(Scheduler, EachSequenceGetsItsSoloAnswerAmongForksCancelsAndReuse) {
   }
 }
 
+TEST(Scheduler, SpreadsWorkOverMicroBatchesAndNamesNoUnseenToken) {
+  Rig rig(40, 5, {.micro_batches = 3});
+  std::vector<Request> requests;
+  std::map<SequenceId, Tokens> answers;
+  for (int i = 0; i < 5; ++i) {
+    requests.push_back({.prompt = some_tokens(i == 0 ? 90 : 2, i), .max_tokens = 30});
+    rig.scheduler.start(rig.scheduler.open(), requests.back());
+  }
+  for (int finished = 0; finished < 5;) {
+    for (const Event& event : rig.advance()) {
+      answers[event.sequence].push_back(event.token);
+      finished += event.finish.has_value();
+    }
+    // One has just been completed.
+    if (rig.steps.size() < 60) {
+      EXPECT_EQ(rig.scheduler.in_flight(), 2);
+    }
+  }
+  for (size_t i = 0; const auto& [id, answer] : answers) EXPECT_EQ(answer, answer_to(requests[i++]));
+  EXPECT_EQ(rig.fed_unseen, 0);
+  EXPECT_THAT(Steps(rig.steps.begin() + 30, rig.steps.begin() + 33),
+              testing::UnorderedElementsAre(Tokens{1, 1}, Tokens{1, 1}, Tokens{1}));
+}
+
 }  // namespace
 }  // namespace quern

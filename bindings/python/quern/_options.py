@@ -24,6 +24,8 @@ class LoadOptions(TypedDict, total=False):
     context: int | None
     sequences: int | None
     cache_tokens: int | None
+    memory: int | None
+    gpu_memory: int | None
     cache_type_k: str | None
     cache_type_v: str | None
     type: str | None

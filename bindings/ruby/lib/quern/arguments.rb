@@ -9,10 +9,10 @@ module Quern
     LOAD_OPTIONS = {
       device: :string, type: :string, cache_type_k: :string, cache_type_v: :string,
       chat_template: :string, threads: :integer, context: :integer, sequences: :integer,
-      cache_tokens: :integer
+      cache_tokens: :integer, memory: :unsigned, gpu_memory: :unsigned
     }.freeze
     OPTIONS = {
-      max_tokens: :integer, temperature: :float, seed: :seed, stop: :stop, json_schema: :schema,
+      max_tokens: :integer, temperature: :float, seed: :unsigned, stop: :stop, json_schema: :schema,
       grammar: :string, top_k: :integer, top_p: :float, min_p: :float, repeat_penalty: :float,
       presence_penalty: :float, frequency_penalty: :float, repeat_last_n: :integer
     }.freeze
@@ -74,7 +74,7 @@ module Quern
     private
 
     def integer(name, value) = Arguments.integer(name, value)
-    def seed(name, value) = Arguments.integer(name, value, 0...2**64)
+    def unsigned(name, value) = Arguments.integer(name, value, 0...2**64)
     def schema(name, value) = string(name, value.is_a?(String) ? value : Arguments.json(value))
 
     def float(name, value)

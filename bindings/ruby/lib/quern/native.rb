@@ -38,7 +38,8 @@ module Quern
 
     LoadOptions = struct ["size_t size", "char* device", "char* type", "char* cache_type_k",
                           "char* cache_type_v", "char* chat_template", "int threads",
-                          "int context", "int sequences", "int cache_tokens"]
+                          "int context", "int sequences", "int cache_tokens",
+                          "unsigned long long memory", "unsigned long long gpu_memory"]
     Options = struct ["size_t size", "unsigned long long seed", "int max_tokens",
                       "float temperature", "int top_k", "float top_p", "float min_p",
                       "float repeat_penalty", "float presence_penalty", "float frequency_penalty",
