@@ -32,6 +32,17 @@ void deliver(const float* __restrict product, int64_t token, int64_t strip, int6
   }
 }
 
+/// Calls `body(item, strip)`. Each thread starts with the same strips, whatever the items are.
+void for_each_own_strip(ThreadPool& pool, const Matrix& matrix, auto items, const auto& body) {
+  pool.for_each(pool.size() * items.size(), [&](int64_t task, int) {
+    const auto start = [&](int64_t share) { return matrix.strips() * share / pool.size(); };
+    const int64_t share = task / items.size();
+    for (int64_t strip = start(share); strip < start(share + 1); ++strip) {
+      body(items[task % items.size()], strip);
+    }
+  });
+}
+
 }  // namespace
 
 void Products::reserve(const Matrix& matrix, int64_t tokens) {
@@ -112,13 +123,26 @@ void Products::each_slot(Rows<const float> in, Rows<const int32_t> ids,
   grouping_.by_expert(ids, down.shape().groups);
   activations_.set(hidden(in, matrices));
   activations_.prepare(down);
-  pool_.for_each(grouping_.batches().size() * down.strips(), [&](int64_t task, int) {
-    const Batch batch = grouping_.batches()[task / down.strips()];
-    const int64_t strip = task % down.strips();
+  for_each_own_strip(pool_, down, grouping_.batches(), [&](Batch batch, int64_t strip) {
     Tile tile;
     multiply(matrices.down, strip, batch, {}, tile.values[0]);
     for (int i = 0; i < batch.count; ++i) {
       deliver(tile.values[i], grouping_.slots_of_places()[batch.first + i], strip, out.width, {out});
+    }
+  });
+}
+
+void Products::warm(const Matrix& down, std::span<const int> experts,
+                    const std::function<bool()>& stop) {
+  const int64_t bytes = panel_bytes(down.format(), down.shape().columns);
+  for_each_own_strip(pool_, down, experts, [&](int expert, int64_t index) {
+    const Strip strip = down.strip(expert, index);
+    for (int64_t at = 0; at < bytes && (at % (32 * kLine) != 0 || !stop()); at += kLine) {
+      for (int panel = 0; panel < kStripPanels; ++panel) {
+        static const bool loads = getenv("QL") != nullptr;  // TUNE
+        if (loads) (void)*(const volatile char*)(strip.panels + panel * strip.panel_stride + at); else  // TUNE
+        __builtin_prefetch(strip.panels + panel * strip.panel_stride + at, 0, 2);
+      }
     }
   });
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <span>
 
 #include "backends/cpu/activations.h"
@@ -59,6 +60,9 @@ class Products {
   /// Sets the row of `out` for each slot that names an expert, and leaves the others.
   void each_slot(Rows<const float> in, Rows<const int32_t> ids, const GatedMatrices& matrices,
                  Rows<> out);
+  /// Until `stop()`, each thread reads into its own cache what `each_slot` would give it of these
+  /// experts' down matrices.
+  void warm(const Matrix& down, std::span<const int> experts, const std::function<bool()>& stop);
   void mix(Rows<const float> results, const Choices& choices, int experts,
            const Destination& destination);
 

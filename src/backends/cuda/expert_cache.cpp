@@ -96,7 +96,7 @@ void ExpertCache::list_homes() {
         kStreaming);
 }
 
-void ExpertCache::run(const Experts& op, Rows in, Mixing mixing) {
+void ExpertCache::run(const Experts& op, Rows in, Mixing mixing, const std::function<void(const Route&, Rows)>& guess) {
   if (in.count == 0) return;
   const int index = index_of_.at(&op);
   const Slots& slots = mixing.slots;
@@ -111,6 +111,7 @@ void ExpertCache::run(const Experts& op, Rows in, Mixing mixing) {
 
   const bool asks = in.count <= host_.most_asked(op);
   if (asks) ask_host(queue_, host_.mailbox(), index, in, slots.ids);
+  if (const auto ids = host_.guesses(job.layer, in.count)) guess(*job.layer.next_route, *ids);
   group_slots(queue_, slots, job.tile_width, grouping_);
   for (int i = 0; i < 2; ++i) {
     const int block = block_of(plan_[ids_of(op)[i]]);

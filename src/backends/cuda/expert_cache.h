@@ -24,8 +24,10 @@ class ExpertCache {
   void load(const Reporter& reporter) { host_.load(reporter); }
   /// Before each pass that really runs, as a graph or not.
   void prepare(const Pass& pass);
-  /// `mixing` lacks only its results and their places.
-  void run(const Experts& op, Rows in, Mixing mixing);
+  /// `mixing` lacks only its results and their places. `guess(route, ids)` should queue a route of
+  /// `in` that writes only its ids.
+  void run(const Experts& op, Rows in, Mixing mixing,
+           const std::function<void(const Route&, Rows)>& guess);
   ExpertTraffic traffic() const { return host_.traffic(); }
 
  private:

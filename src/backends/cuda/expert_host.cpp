@@ -6,6 +6,14 @@
 namespace quern::cuda {
 namespace {
 
+const Route* route_of(const Plan& plan, const Experts& op) {
+  for (const Operation& operation : plan.operations) {
+    const auto* route = std::get_if<Route>(&operation);
+    if (route != nullptr && route->out.ids == op.routing.ids) return route;
+  }
+  return nullptr;
+}
+
 const cpu::Tier& best_tier() { return *std::ranges::find(cpu::tiers(), true, &cpu::Tier::available); }
 
 }  // namespace
@@ -25,6 +33,10 @@ ExpertHost::ExpertHost(const Plan& plan, const Capacity& capacity, int threads, 
   int64_t inputs = 0;
   int64_t results = 0;
   for (const Experts* op : experts_of(plan)) {
+    if (const Route* route = route_of(plan, *op); route != nullptr && !layers_.empty()) {
+      Layer& before = layers_.back();
+      if (plan[before.op.in].width == plan[route->in].width) before.next_route = route;
+    }
     const cpu::LooseExperts& experts = layers_.emplace_back(plan, *op).experts;
     sizes.push_back(experts.size());
     const int64_t rows = std::min(capacity.rows(plan[op->in]), most_asked(*op));
@@ -40,8 +52,9 @@ ExpertHost::ExpertHost(const Plan& plan, const Capacity& capacity, int threads, 
   pin(mailbox_.homes, kMaxExperts);
   pin(mailbox_.fetches, kMaxExperts);
   pin(mailbox_.results, results);
+  pin(guesses_, kMostGuessed * kMaxExperts);
   memory.reserve(mailbox_.question, 1);
-  used_.reserve(kMaxExperts);
+  used_.reserve(kMostGuessed * kMaxExperts);
   misses_.reserve(kMaxExperts);
   own_ids_.reserve(slots);
 
@@ -71,6 +84,13 @@ int ExpertHost::most_asked(const Experts& op) const {
   constexpr int kSlotsEach = 8;
   const auto experts = static_cast<int>(plan_[op.weights.gate].shape.groups);
   return std::clamp(kSlotsEach * experts / plan_[op.routing.ids].width, 64, 256);
+}
+
+std::optional<Rows> ExpertHost::guesses(const Layer& layer, int tokens) const {
+  static const bool off = getenv("QW") != nullptr;  // TUNE
+  if (off) return std::nullopt;  // TUNE
+  if (layer.next_route == nullptr || tokens > kMostGuessed) return std::nullopt;
+  return Rows{reinterpret_cast<float*>(guesses_), tokens, plan_[layer.next_route->out.ids].width};
 }
 
 void ExpertHost::load(const Reporter& reporter) {
@@ -137,7 +157,8 @@ void ExpertHost::serve() {
       if (tries % (1 << 18) == 0) std::this_thread::yield();
     }
     if (last_fetched) divider_.learn_link(*last_fetched, 1e-9 * signals.nanoseconds);
-    Layer& layer = layers_[signals.layer];
+    const int index = signals.layer;
+    Layer& layer = layers_[index];
     const cpu::Rows<int32_t> ids = {mailbox_.ids, signals.tokens, plan_[layer.op.routing.ids].width};
     find_misses(layer, ids.all());
     const int fetched = order(layer);
@@ -155,6 +176,7 @@ void ExpertHost::serve() {
     std::atomic_ref(signals.answered) = question;
     if (!misses_.empty()) divider_.learn_cpu(own, bytes, watch.seconds());
     last_fetched = misses_.empty() ? std::nullopt : std::optional(fetched * bytes);
+    if (const auto rows = guesses(layer, ids.count)) prepare(layers_[index + 1], *rows, question);
   }
 }
 
@@ -206,6 +228,28 @@ void ExpertHost::multiply(Layer& layer, cpu::Rows<int32_t> ids) {
   products_.each_slot({mailbox_.in, ids.count, plan_[layer.op.in].width},
                       {own_ids_.data(), ids.count, ids.width}, layer.experts.matrices(),
                       {mailbox_.results, std::ssize(own_ids_), plan_[layer.op.out].width});
+}
+
+// A guess is only a hint, so one that is stale or half written does no harm.
+void ExpertHost::prepare(const Layer& next, Rows guesses, uint32_t question) {
+  const std::function<bool()> is_over = [this, question] {
+    return std::atomic_ref(mailbox_.signals->asked) != question || stopping_;
+  };
+  const auto guess = [&](int token, int slot) {
+    return std::atomic_ref(guesses_[token * guesses.pitch() + slot]);
+  };
+  while (guess(guesses.count - 1, guesses.width - 1) < 0 && !is_over()) {
+  }
+  used_.clear();
+  for (int slot = 0; slot < guesses.count * guesses.width; ++slot) {
+    const int id = guess(slot / guesses.width, slot % guesses.width).exchange(-1);
+    if (id >= 0 && id < next.experts.size().experts && !next.residency.place_of(id)) {
+      used_.push_back(id);
+    }
+  }
+  // The link will take the worthiest.
+  std::ranges::sort(used_, {}, [&](int expert) { return next.residency.worth(expert); });
+  products_.warm(*next.experts.matrices().down.matrix, used_, is_over);
 }
 
 }  // namespace quern::cuda

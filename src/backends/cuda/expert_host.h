@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <deque>
+#include <optional>
 #include <thread>
 
 #include "backends/cpu/loose_experts.h"
@@ -23,12 +24,17 @@ class ExpertHost {
 
     cpu::LooseExperts experts;
     const Experts& op;
+    /// The next layer's. On this layer's input it names most of the experts that will be needed.
+    const Route* next_route = nullptr;
     Residency residency{0, 0};
     std::byte* places = nullptr;  ///< on the device
     cpu::Memory memory;
     Pinning pinning;
     const std::byte* mapped = nullptr;  ///< `memory`, as the device addresses it
   };
+
+  /// With more tokens, the GPU's part of a layer is too short beside the CPU's to matter.
+  static constexpr int kMostGuessed = 2;
 
   /// Whether this processor has the arithmetic that the GPU's kernels repeat.
   static bool is_possible();
@@ -45,6 +51,9 @@ class ExpertHost {
   /// Beyond so many tokens nearly all experts are needed, and asking which would gain nothing.
   int most_asked(const Experts& op) const;
   const Mailbox& mailbox() const { return mailbox_; }
+  /// Where a step should put its guess of the next layer's experts, after its question. None if no
+  /// guess is wanted.
+  std::optional<Rows> guesses(const Layer& layer, int tokens) const;
   /// Keeps the thread awake for so many more questions.
   void expect(int questions);
 
@@ -66,6 +75,8 @@ class ExpertHost {
   /// Returns how many it fetches, which are the first of `misses_`.
   int order(Layer& layer);
   void multiply(Layer& layer, cpu::Rows<int32_t> ids);
+  /// Uses the time until the next question to read ahead what it will likely need.
+  void prepare(const Layer& next, Rows guesses, uint32_t question);
 
   const Plan& plan_;
   ThreadPool pool_;
@@ -75,6 +86,7 @@ class ExpertHost {
   size_t transit_bytes_ = 0;
   std::vector<Pinned> pinned_;
   Mailbox mailbox_{};
+  int32_t* guesses_ = nullptr;
 
   // The thread's own.
   MissDivider divider_;

@@ -78,12 +78,12 @@ void Launcher::reserve(const Ffn& op, Memory& memory) {
 }
 
 void Launcher::reserve(const Route& op, Memory& memory) {
-  const Rows logits = {.count = buffer(op.in).count, .width = weights_.floats(op.router).count};
+  const Rows logits = {.count = std::max(buffer(op.in).count, ExpertHost::kMostGuessed), .width = weights_.floats(op.router).count};
   memory.reserve(router_logits_, logits.count * logits.pitch());
 }
 
 void Launcher::reserve(const Experts& op, Memory& memory) {
-  if (cache_ != nullptr) return;
+  if (cache_ != nullptr) return memory.reserve(guessed_weights_, ExpertHost::kMostGuessed * kMaxExperts);
   products_.reserve(memory, weights_.targets(op.weights), buffer(op.in).count,
                     plan_[op.routing.ids].width);
 }
@@ -156,7 +156,10 @@ void Launcher::run(const Experts& op) {
                          .residual = rows(op.residual.value),
                          .scale = op.residual.scale,
                          .out = rows(op.out)};
-  if (cache_ != nullptr) return cache_->run(op, rows(op.in), mixing);
+  if (cache_ != nullptr) {
+    return cache_->run(op, rows(op.in), mixing,
+                       [this, &op](const Route& route, Rows ids) { guess(route, rows(op.in), ids); });
+  }
   std::optional<OpenChoice> open;
   if (const Route* route = find(fusion_.routes, queue_.operation)) {
     open = {choice(*route), fusion_.early_scores.contains(queue_.operation - 2)};
@@ -257,6 +260,15 @@ Choice Launcher::choice(const Route& op) const {
           .scale = op.scale,
           .ids = rows(op.out.ids),
           .weights = rows(op.out.weights)};
+}
+
+void Launcher::guess(const Route& op, Rows in, Rows ids) {
+  Choice job = choice(op);
+  job.logits.count = in.count;
+  job.ids = ids;
+  job.weights = {guessed_weights_, ids.count, ids.width};
+  score_experts(queue_, {{in}, weights_.floats(op.router), weights_.floats(op.bias).data, job.logits});
+  choose_experts(queue_, job);
 }
 
 Norming Launcher::norming(size_t index) const {

@@ -58,6 +58,8 @@ class Launcher {
   /// Of either or both.
   Scoring scoring(const Route* route, const Ffn* shared) const;
   Choice choice(const Route& op) const;
+  /// Routes other rows than its own.
+  void guess(const Route& op, Rows in, Rows ids);
   /// With the gate that follows, if that is fused.
   Norming norming(size_t index) const;
   Runs runs() const { return {step_.spans, pass_.spans, pass_.longest_span}; }
@@ -85,6 +87,7 @@ class Launcher {
   std::map<std::vector<double>, double*> frequencies_;
   std::vector<Target> targets_;
   float* router_logits_ = nullptr;
+  float* guessed_weights_ = nullptr;
   float* shares_ = nullptr;
   std::map<size_t, unsigned*> net_readers_;  ///< by operation
   float* partials_ = nullptr;
