@@ -2,7 +2,6 @@
 
 #include <unistd.h>
 
-#include <algorithm>
 #include <csignal>
 #include <thread>
 
@@ -49,8 +48,12 @@ void run_as_rank(Command& command) {
 
   model->check();
   LoadOptions& load = model->load;
-  const int sharing = cluster::undo_default_binding() ? place->local_ranks : 1;
-  if (load.threads == 0) load.threads = std::max(machine().usable_cores / sharing, 1);
+  const int threads = cluster::undo_default_binding()
+                          ? keep_share_of_cores(place->local_rank, place->local_ranks)
+                          : 0;
+  if (load.threads == 0) load.threads = threads;
+  if (place->ranks == 1) return command.run();
+
   share_devices(place->local_rank, place->local_ranks);
   const std::unique_ptr<cluster::Link> link = cluster::join_job(*place, {stop_requested, place->rank == 0 ? end_rank_0 : end_follower});
   if (place->rank == 0) {

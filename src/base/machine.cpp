@@ -7,6 +7,7 @@
 #include <cmath>
 #include <fstream>
 #include <memory>
+#include <vector>
 
 #include "base/error.h"
 
@@ -66,31 +67,46 @@ std::optional<double> tightest_limit(const std::filesystem::path& root, auto lim
   return tightest;
 }
 
+using CpuSet = std::unique_ptr<hwloc_bitmap_s, decltype(&hwloc_bitmap_free)>;
+
+/// The processor, and the part of it that this process may use.
+struct Topology {
+  Topology() {
+    hwloc_topology_t made = nullptr;
+    require(hwloc_topology_init(&made) == 0, "cannot examine the processor");
+    all.reset(made);
+    require(hwloc_topology_load(made) == 0, "cannot examine the processor");
+    if (hwloc_get_cpubind(made, allowed.get(), HWLOC_CPUBIND_PROCESS) != 0) {
+      hwloc_bitmap_fill(allowed.get());  // macOS has no affinity
+    }
+  }
+
+  std::vector<hwloc_obj_t> cores() const {
+    const int depth = hwloc_get_type_or_below_depth(all.get(), HWLOC_OBJ_CORE);
+    std::vector<hwloc_obj_t> found;
+    for (hwloc_obj_t core = nullptr; (core = hwloc_get_next_obj_by_depth(all.get(), depth, core));) {
+      if (hwloc_bitmap_intersects(core->cpuset, allowed.get()) != 0) found.push_back(core);
+    }
+    return found;
+  }
+
+  std::unique_ptr<hwloc_topology, decltype(&hwloc_topology_destroy)> all{nullptr, hwloc_topology_destroy};
+  CpuSet allowed{hwloc_bitmap_alloc(), hwloc_bitmap_free};
+};
+
+// Rounded down: threads that overrun the quota are all stopped for the rest of its period.
+int within_quota(size_t cores, int processes) {
+  const double quota = cpu_quota().value_or(HUGE_VAL) / processes;
+  return static_cast<int>(std::max(std::min<double>(cores, quota), 1.0));
+}
+
 Machine examine() {
-  hwloc_topology_t topology = nullptr;
-  require(hwloc_topology_init(&topology) == 0, "cannot examine the processor");
-  const std::unique_ptr<hwloc_topology, void (*)(hwloc_topology_t)> owner(topology,
-                                                                          hwloc_topology_destroy);
-  require(hwloc_topology_load(topology) == 0, "cannot examine the processor");
-
-  const std::unique_ptr<hwloc_bitmap_s, void (*)(hwloc_bitmap_t)> allowed(hwloc_bitmap_alloc(),
-                                                                          hwloc_bitmap_free);
-  if (hwloc_get_cpubind(topology, allowed.get(), HWLOC_CPUBIND_PROCESS) != 0) {
-    hwloc_bitmap_fill(allowed.get());  // macOS has no affinity
-  }
-  const int depth = hwloc_get_type_or_below_depth(topology, HWLOC_OBJ_CORE);
-  int cores = 0;
-  for (hwloc_obj_t core = nullptr; (core = hwloc_get_next_obj_by_depth(topology, depth, core));) {
-    cores += hwloc_bitmap_intersects(core->cpuset, allowed.get());
-  }
-  // Rounded down: threads that overrun the quota are all stopped for the rest of its period.
-  if (const auto quota = cpu_quota()) cores = std::min<double>(cores, std::floor(*quota));
-
-  hwloc_obj_t package = hwloc_get_obj_by_type(topology, HWLOC_OBJ_PACKAGE, 0);
+  const Topology topology;
+  hwloc_obj_t package = hwloc_get_obj_by_type(topology.all.get(), HWLOC_OBJ_PACKAGE, 0);
   const char* name = package ? hwloc_obj_get_info_by_name(package, "CPUModel") : nullptr;
   const double installed = static_cast<double>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
   return {.processor = name ? name : "unknown processor",
-          .usable_cores = std::max(cores, 1),
+          .usable_cores = within_quota(topology.cores().size(), 1),
           .memory = static_cast<uint64_t>(std::min(installed, memory_limit().value_or(installed)))};
 }
 
@@ -99,6 +115,18 @@ Machine examine() {
 const Machine& machine() {
   static const Machine found = examine();
   return found;
+}
+
+int keep_share_of_cores(int process, int processes) {
+  const Topology topology;
+  const std::vector<hwloc_obj_t> cores = topology.cores();
+  const size_t first = cores.size() * process / processes;
+  const size_t end = std::min(std::max(cores.size() * (process + 1) / processes, first + 1), cores.size());
+  const CpuSet own(hwloc_bitmap_alloc(), hwloc_bitmap_free);
+  for (size_t i = first; i < end; ++i) hwloc_bitmap_or(own.get(), own.get(), cores[i]->cpuset);
+  hwloc_bitmap_and(own.get(), own.get(), topology.allowed.get());
+  hwloc_set_cpubind(topology.all.get(), own.get(), HWLOC_CPUBIND_PROCESS);
+  return within_quota(end - first, processes);
 }
 
 std::optional<double> cpu_quota(const std::filesystem::path& root) {

@@ -17,6 +17,10 @@ struct Machine {
 
 const Machine& machine();
 
+/// Binds one of several processes to neighbouring cores of its own, where the system can, and
+/// returns how many threads it should run. It must come before `machine`.
+int keep_share_of_cores(int process, int processes);
+
 /// The tightest CPU quota, in cores, of this process's control group and its ancestors (version 1
 /// or 2). `root` is where /proc and /sys are found.
 std::optional<double> cpu_quota(const std::filesystem::path& root = "/");

@@ -176,14 +176,15 @@ class MpiLink final : public Link {
   /// For a small share of the time since anything happened, so that an idle job takes next to no
   /// processor time. It spins only while the caller waits, and so has a core to spare.
   void rest(std::unique_lock<std::mutex>& lock) {
-    const double share = quiet_.seconds() / (awaited_ ? 100 : 4);
+    const double share = quiet_.seconds() / (awaited_ ? 100 : 2);
     if (awaited_ && share < 20e-6) {
       lock.unlock();
       std::this_thread::yield();
       lock.lock();
     } else {
+      const double shortest = awaited_ || is_sending_ ? 20e-6 : 2e-3;
       const double longest = is_sending_ ? 1e-3 : 5e-3;
-      work_.wait_for(lock, std::chrono::duration<double>(std::clamp(share, 20e-6, longest)));
+      work_.wait_for(lock, std::chrono::duration<double>(std::clamp(share, shortest, longest)));
     }
   }
 

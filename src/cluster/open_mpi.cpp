@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <cstdlib>
+#include <string_view>
 
 #include "base/error.h"
 
@@ -41,9 +42,9 @@ void* open_library() {
 
 std::optional<Link::Place> launched_place() {
   const Link::Place place = {
-      number_in("OMPI_COMM_WORLD_RANK", 0), number_in("OMPI_COMM_WORLD_SIZE", 1),
+      number_in("OMPI_COMM_WORLD_RANK", 0), number_in("OMPI_COMM_WORLD_SIZE", 0),
       number_in("OMPI_COMM_WORLD_LOCAL_RANK", 0), number_in("OMPI_COMM_WORLD_LOCAL_SIZE", 1)};
-  if (place.ranks > 1 && place.local_ranks > 0) return place;
+  if (place.ranks > 0 && place.local_ranks > 0) return place;
   // Each rank would load the whole model and answer by itself.
   require(number_in("PMI_SIZE", 1) <= 1, "this mpirun is not Open MPI's, which Quern needs");
   return std::nullopt;
@@ -51,10 +52,10 @@ std::optional<Link::Place> launched_place() {
 
 bool undo_default_binding() {
 #ifdef __linux__
-  for (const char* choice :
-       {"OMPI_MCA_hwloc_base_binding_policy", "OMPI_MCA_rmaps_base_mapping_policy",
-        "OMPI_MCA_hwloc_base_cpu_set", "OMPI_MCA_hwloc_base_cpu_list", "OMPI_MCA_orte_rankfile"}) {
-    if (std::getenv(choice) != nullptr) return false;
+  for (const char* name : {"OMPI_MCA_hwloc_base_binding_policy", "OMPI_MCA_hwloc_base_cpu_set",
+                           "OMPI_MCA_hwloc_base_cpu_list", "OMPI_MCA_orte_rankfile"}) {
+    const char* choice = std::getenv(name);
+    if (choice != nullptr && std::string_view(choice) != "none") return false;
   }
   // The launcher has those that the job was given.
   cpu_set_t cores;

@@ -8,7 +8,7 @@
 
 namespace quern::cluster {
 
-/// Where mpirun has put this process, if it is one of several.
+/// Where mpirun has put this process, if it started it.
 std::optional<Link::Place> launched_place();
 
 /// By default mpirun gives a rank one core or one socket. Unless the user chose that, this lets it

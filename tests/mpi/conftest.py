@@ -8,10 +8,9 @@ import pytest
 import models
 
 
-def generated(folder, shape, layers):
-    path = folder / f"{shape}.gguf"
+def generated(path, *options):
     maker = jobs.ROOT / "tools/make_model.py"
-    subprocess.run([sys.executable, maker, shape, path, f"--layers={layers}"], check=True)
+    subprocess.run([sys.executable, maker, "qwen3-30b-a3b", path, *options], check=True)
     yield path
     path.unlink()
 
@@ -26,15 +25,16 @@ def tiny(folder):
     return models.write_random_model(folder / "tiny.gguf", layers=6)
 
 
-@pytest.fixture(scope="session")
-def dense(folder):
-    yield from generated(folder, "llama-3.2-1b", 16)
-
-
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def mixture(folder):
     """5 GB."""
-    yield from generated(folder, "qwen3-30b-a3b", 12)
+    yield from generated(folder / "mixture.gguf", "--layers=12")
+
+
+@pytest.fixture(scope="module")
+def frugal(folder):
+    """Ranks on one machine share its memory. These experts are limited by arithmetic instead."""
+    yield from generated(folder / "frugal.gguf", "--layers=24", "--experts=iq2_xxs")
 
 
 @pytest.fixture(scope="session")
