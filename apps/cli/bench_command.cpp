@@ -206,7 +206,8 @@ class Bench final : public Command {
   Measurements measure(const std::vector<BenchTest>& tests) const {
     const ModelFile file = model_.open();
     const std::unique_ptr<Engine> engine = file.load(bench_options(model_.load, tests));
-    Measurements measured{.model = file.path, .device = engine->backend().name(), .whole = engine->fit().is_whole()};
+    Measurements measured{
+        .model = file.path, .device = engine->backend().name(), .whole = engine->fit().is_whole()};
     for (const BenchTest& test : tests) {
       measured.results.push_back(run_bench(*engine, test, repetitions_, console_reporter()));
       std::vector<ProfileEntry>& profile = measured.results.back().profile;

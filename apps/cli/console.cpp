@@ -137,10 +137,13 @@ void show_progress(std::string_view what, uint64_t done, uint64_t total) {
 }
 
 Reporter console_reporter() {
-  return {.note = note, .progress = [](std::string_view what, uint64_t done, uint64_t total) {
-            check_stop();
-            show_progress(what, done, total);
-          }, .detail = note};
+  return {.note = note,
+          .progress =
+              [](std::string_view what, uint64_t done, uint64_t total) {
+                check_stop();
+                show_progress(what, done, total);
+              },
+          .detail = note};
 }
 
 std::string format_table(const std::vector<Row>& rows, std::string_view alignment, bool markdown) {

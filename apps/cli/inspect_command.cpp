@@ -112,9 +112,12 @@ std::vector<Row> placement_rows(const Fit& fit) {
 }
 
 Json to_json(const MemoryNeed& need) {
-  return {{"weights", need.weights}, {"cache", need.cache},
-          {"state", need.state},     {"buffers", need.buffers},
-          {"expert_cache", need.expert_cache}, {"total", need.total()}};
+  return {{"weights", need.weights},
+          {"cache", need.cache},
+          {"state", need.state},
+          {"buffers", need.buffers},
+          {"expert_cache", need.expert_cache},
+          {"total", need.total()}};
 }
 
 /// Layers repeat, so the two ends of a plan tell most of it.

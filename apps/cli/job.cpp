@@ -55,7 +55,8 @@ void run_as_rank(Command& command) {
   if (place->ranks == 1) return command.run();
 
   share_devices(place->local_rank, place->local_ranks);
-  const std::unique_ptr<cluster::Link> link = cluster::join_job(*place, {stop_requested, place->rank == 0 ? end_rank_0 : end_follower});
+  const std::unique_ptr<cluster::Link> link =
+      cluster::join_job(*place, {stop_requested, place->rank == 0 ? end_rank_0 : end_follower});
   if (place->rank == 0) {
     load.link = link.get();
     command.run();

@@ -65,12 +65,15 @@ float parse_number(const std::string& text) {
 uint64_t parse_size(const std::string& text) {
   const size_t digits = std::min(text.find_first_not_of("0123456789."), text.size());
   const std::string number = text.substr(0, digits);
-  const std::string unit = lower_case(text.substr(std::min(text.find_first_not_of(' ', digits), text.size())));
+  const std::string unit =
+      lower_case(text.substr(std::min(text.find_first_not_of(' ', digits), text.size())));
   const size_t power = unit.empty() ? 0 : std::string_view("kmgt").find(unit[0]) + 1;
   const std::string rest = unit.substr(power > 0 ? 1 : 0);
   char* end = nullptr;
-  const double bytes = std::strtod(number.c_str(), &end) * std::pow(rest == "b" ? 1000 : 1024, power);
-  require_usage(*end == '\0' && (rest.empty() || rest == "b" || (rest == "ib" && power > 0)) && bytes >= 1 && bytes < 0x1p60,
+  const double bytes =
+      std::strtod(number.c_str(), &end) * std::pow(rest == "b" ? 1000 : 1024, power);
+  require_usage(*end == '\0' && (rest.empty() || rest == "b" || (rest == "ib" && power > 0)) &&
+                    bytes >= 1 && bytes < 0x1p60,
                 "{} is not a size, such as 8G or 512M", quote(text));
   return static_cast<uint64_t>(bytes);
 }

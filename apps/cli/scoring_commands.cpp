@@ -102,7 +102,8 @@ class MeasurePerplexity final : public Command {
 
   void run() override {
     require_usage(baseline_ || baseline_type_.empty(), "--against-type needs --against");
-    require_usage(!baseline_ || model_.load.link == nullptr, "--against does not work under mpirun");
+    require_usage(!baseline_ || model_.load.link == nullptr,
+                  "--against does not work under mpirun");
     const ModelFile file = model_.open();
     const std::string text = text_.read();
     const text::Tokenizer tokenizer(file.gguf.metadata, console_reporter());

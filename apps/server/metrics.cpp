@@ -56,8 +56,10 @@ std::string Metrics::text(const ServiceStatistics& engine) const {
       single("busy_seconds_total", engine.busy_seconds, "Time that the engine was at work.") +
       single("expert_uses_total", engine.experts.uses, "Experts asked of the expert cache.") +
       single("expert_hits_total", engine.experts.hits, "Those that it held.") +
-      single("expert_cpu_runs_total", engine.experts.on_host, "Misses that a GPU left to the CPU.") +
-      single("expert_moved_bytes_total", engine.experts.bytes_moved, "Brought for the other misses.");
+      single("expert_cpu_runs_total", engine.experts.on_host,
+             "Misses that a GPU left to the CPU.") +
+      single("expert_moved_bytes_total", engine.experts.bytes_moved,
+             "Brought for the other misses.");
   const std::scoped_lock lock(mutex_);
   text += heading("requests_total", "counter", "Requests that have ended.");
   for (const auto& [labels, count] : requests_) {

@@ -46,7 +46,9 @@ std::optional<double> entry_in(const std::filesystem::path& file, std::string_vi
 std::optional<double> memory_left_in(const std::filesystem::path& group) {
   const std::optional<double> limit = memory_limit_of(group);
   if (!limit) return std::nullopt;
-  const auto used = [&](const char* name) { return entry_in(group / "memory.stat", name).value_or(0); };
+  const auto used = [&](const char* name) {
+    return entry_in(group / "memory.stat", name).value_or(0);
+  };
   return std::max(*limit - used("anon") - used("total_rss"), 0.0);
 }
 
@@ -84,13 +86,15 @@ struct Topology {
   std::vector<hwloc_obj_t> cores() const {
     const int depth = hwloc_get_type_or_below_depth(all.get(), HWLOC_OBJ_CORE);
     std::vector<hwloc_obj_t> found;
-    for (hwloc_obj_t core = nullptr; (core = hwloc_get_next_obj_by_depth(all.get(), depth, core));) {
+    for (hwloc_obj_t core = nullptr;
+         (core = hwloc_get_next_obj_by_depth(all.get(), depth, core));) {
       if (hwloc_bitmap_intersects(core->cpuset, allowed.get()) != 0) found.push_back(core);
     }
     return found;
   }
 
-  std::unique_ptr<hwloc_topology, decltype(&hwloc_topology_destroy)> all{nullptr, hwloc_topology_destroy};
+  std::unique_ptr<hwloc_topology, decltype(&hwloc_topology_destroy)> all{nullptr,
+                                                                         hwloc_topology_destroy};
   CpuSet allowed{hwloc_bitmap_alloc(), hwloc_bitmap_free};
 };
 
@@ -121,7 +125,8 @@ int keep_share_of_cores(int process, int processes) {
   const Topology topology;
   const std::vector<hwloc_obj_t> cores = topology.cores();
   const size_t first = cores.size() * process / processes;
-  const size_t end = std::min(std::max(cores.size() * (process + 1) / processes, first + 1), cores.size());
+  const size_t end =
+      std::min(std::max(cores.size() * (process + 1) / processes, first + 1), cores.size());
   const CpuSet own(hwloc_bitmap_alloc(), hwloc_bitmap_free);
   for (size_t i = first; i < end; ++i) hwloc_bitmap_or(own.get(), own.get(), cores[i]->cpuset);
   hwloc_bitmap_and(own.get(), own.get(), topology.allowed.get());

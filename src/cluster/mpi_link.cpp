@@ -193,7 +193,8 @@ class MpiLink final : public Link {
     for (int rank = 0; rank < place_.ranks; ++rank) {
       Peer& peer = peers_[rank];
       if ((rank == 0) == (place_.rank == 0) || peer.has_left) continue;
-      if (beats && !leaving_) outbox_.push_back({rank, packet(Header::Kind::Heartbeat, place_.rank)});
+      if (beats && !leaving_)
+        outbox_.push_back({rank, packet(Header::Kind::Heartbeat, place_.rank)});
       if (++peer.silent_ticks < kSilentSeconds * kTicksEachSecond) continue;
       loss_ = fmt::format("rank {} has been silent for {} s", rank, kSilentSeconds);
     }

@@ -33,7 +33,8 @@ int number_in(const char* variable, int otherwise) {
 void* open_library() {
   void* library = dlopen(kLibrary, RTLD_NOW | RTLD_GLOBAL);
   if (library == nullptr) {
-    fail("mpirun started several ranks, but {}; add Open MPI's folder to LD_LIBRARY_PATH", dlerror());
+    fail("mpirun started several ranks, but {}; add Open MPI's folder to LD_LIBRARY_PATH",
+         dlerror());
   }
   return library;
 }

@@ -19,8 +19,8 @@ Writer& Writer::put_step(const Step& step) {
 Step Reader::get_step() {
   Step step = {.tokens = get_list<Token>(), .output_rows = get_list<int>()};
   for (auto count = get<size_t>(); count > 0; --count) {
-    spans_.push_back(
-        {get<int>(), get<int>(), get_list<int32_t>(), get<int>(), get<bool>(), get_list<int32_t>()});
+    spans_.push_back({get<int>(), get<int>(), get_list<int32_t>(), get<int>(), get<bool>(),
+                      get_list<int32_t>()});
   }
   for (auto count = get<size_t>(); count > 0; --count) {
     sampling_.push_back({get<SamplingSettings>(), get<uint64_t>(), get_list<Token>(),

@@ -18,8 +18,10 @@ class Chain final : public Program {
 
   void submit(const Step& step) override {
     handover_.arrange(step.tokens.size());
-    front_->submit(
-        {.tokens = step.tokens, .spans = step.spans, .inputs = step.inputs, .outputs = handover_.outputs()});
+    front_->submit({.tokens = step.tokens,
+                    .spans = step.spans,
+                    .inputs = step.inputs,
+                    .outputs = handover_.outputs()});
     front_->wait();
     Step rest = step;
     rest.inputs = handover_.inputs();

@@ -30,7 +30,8 @@ struct Placement {
 /// Places a model for any capacity that is being tried. Ranges are indices into its cuts.
 class Placer {
  public:
-  Placer(const models::Model& model, std::span<const Site> sites) : plan_(model.plan), sites_(sites) {
+  Placer(const models::Model& model, std::span<const Site> sites)
+      : plan_(model.plan), sites_(sites) {
     for (int layer = 0; layer < model.layer_starts.size(); ++layer) {
       const size_t start = model.layer_starts[layer];
       if (can_cut(plan_, start)) cuts_.push_back({start, layer});
@@ -40,7 +41,9 @@ class Placer {
     require(sites.size() <= pieces, "the model can be split over at most {} ranks, not {}", pieces,
             sites.size());
     // Work keeps the ranks busy alike. Bytes differ from it in the embedding and the head.
-    divisions_ = {divide([&](const Operation& op) { return operation_work(plan_, {}, {.sequences = 8}, op).bytes; }),
+    divisions_ = {divide([&](const Operation& op) {
+                    return operation_work(plan_, {}, {.sequences = 8}, op).bytes;
+                  }),
                   divide([&](const Operation& op) { return held_bytes(op); })};
   }
 
@@ -94,7 +97,8 @@ class Placer {
   const Needs& needs(const Range& range) {
     const std::pair key(range.first, range.end);
     if (!needs_.contains(key)) {
-      needs_.emplace(key, stage_of(plan_, cuts_[range.first].operation, cuts_[range.end].operation));
+      needs_.emplace(key,
+                     stage_of(plan_, cuts_[range.first].operation, cuts_[range.end].operation));
     }
     return needs_.at(key);
   }
@@ -125,7 +129,8 @@ class Placer {
 
   Placement on_host(const Range& range, Site::Room room, bool caches_experts) {
     const Part part = whole(range, false, room);
-    const auto cached = caches_experts && !part.fits() ? with_expert_cache(range, part) : std::nullopt;
+    const auto cached =
+        caches_experts && !part.fits() ? with_expert_cache(range, part) : std::nullopt;
     return cached ? alone(*cached, Strain::Slow) : alone(part, Strain::None);
   }
 
@@ -142,7 +147,8 @@ class Placer {
     return split(range, site, *site.gpu);
   }
 
-  /// The GPU takes the last layers, since the head is read for every token and the embedding is not.
+  /// The GPU takes the last layers, since the head is read for every token and the embedding is
+  /// not.
   Placement split(const Range& range, const Site& site, Site::Room gpu) {
     const auto back = [&](size_t cut) {
       return whole({range.rank, cut, range.end, range.capacity}, true, gpu);
@@ -173,8 +179,10 @@ class Placer {
 
 std::string amounts_of(const MemoryNeed& need) {
   std::vector<std::string> amounts;
-  for (const auto& [bytes, name] : {std::pair(need.cache, "cache"), {need.state, "state"},
-                                    {need.buffers, "buffers"}, {need.weights, "weights"},
+  for (const auto& [bytes, name] : {std::pair(need.cache, "cache"),
+                                    {need.state, "state"},
+                                    {need.buffers, "buffers"},
+                                    {need.weights, "weights"},
                                     {need.expert_cache, "experts"}}) {
     if (bytes > 0) amounts.push_back(fmt::format("{} of {}", format_bytes(bytes), name));
   }
@@ -184,7 +192,8 @@ std::string amounts_of(const MemoryNeed& need) {
 std::string_view cure_for(const Sizing& sizing, const Part& part) {
   const MemoryNeed& need = part.memory;
   if (need.weights + need.expert_cache > part.room.bytes) {
-    if (part.on_gpu) return part.room.budgeted ? "raise it, or use --device cpu" : "use --device cpu";
+    if (part.on_gpu)
+      return part.room.budgeted ? "raise it, or use --device cpu" : "use --device cpu";
     return part.room.budgeted ? "raise it, or use a smaller model or quantization"
                               : "use a smaller model or quantization, or more machines with mpirun";
   }
@@ -202,8 +211,9 @@ std::string_view cure_for(const Sizing& sizing, const Part& part) {
 Fit fit_model(const models::Model& model, const LoadOptions& options, std::span<const Site> sites,
               const Reporter& reporter) {
   Placer placer(model, sites);
-  Means means = {.step_tokens = std::ranges::min(sites, {}, &Site::step_tokens).step_tokens,
-                 .strain = [&](const Sizing& sizing) { return placer.place(sizing.capacity).strain; }};
+  Means means = {
+      .step_tokens = std::ranges::min(sites, {}, &Site::step_tokens).step_tokens,
+      .strain = [&](const Sizing& sizing) { return placer.place(sizing.capacity).strain; }};
   for (const Site& site : sites) means.memory += site.bytes();
   const auto streams = [](const Part& part) { return part.on_gpu && part.experts_outside > 0; };
   if (std::ranges::all_of(placer.place({}).parts, streams)) {
@@ -226,9 +236,10 @@ void check_fit(const Fit& fit) {
 
 std::string name_of(const Fit& fit, const Part& part) {
   const int last = part.end.layer - 1;
-  const std::string layers = last < part.first.layer    ? "the embedding"
-                             : last == part.first.layer ? fmt::format("layer {}", last)
-                                                        : fmt::format("layers {} to {}", part.first.layer, last);
+  const std::string layers = last < part.first.layer ? "the embedding"
+                             : last == part.first.layer
+                                 ? fmt::format("layer {}", last)
+                                 : fmt::format("layers {} to {}", part.first.layer, last);
   return fmt::format("{} on the {}{}", layers, part.on_gpu ? "GPU" : "CPU",
                      fit.parts.back().rank > 0 ? fmt::format(" of rank {}", part.rank) : "");
 }
@@ -236,9 +247,9 @@ std::string name_of(const Fit& fit, const Part& part) {
 std::vector<std::string> lines_of(const Fit& fit) {
   std::vector<std::string> lines;
   for (const Part& part : fit.parts) {
-    std::string& line = lines.emplace_back(
-        fmt::format("{} will take {} of {}: {}", name_of(fit, part), format_bytes(part.memory.total()),
-                    format_bytes(part.room.bytes), amounts_of(part.memory)));
+    std::string& line = lines.emplace_back(fmt::format(
+        "{} will take {} of {}: {}", name_of(fit, part), format_bytes(part.memory.total()),
+        format_bytes(part.room.bytes), amounts_of(part.memory)));
     if (part.experts_outside == 0) continue;
     line += fmt::format(" out of {} in {}", format_bytes(part.experts_outside),
                         part.on_gpu ? "the host's memory" : "the file");

@@ -11,7 +11,8 @@ namespace quern {
 
 /// A run of layers on one device. Plain data, which travels between ranks.
 struct Part {
-  /// Where a part may start or end. The embedding comes before layer 0, and the head after the last.
+  /// Where a part may start or end. The embedding comes before layer 0, and the head after the
+  /// last.
   struct Cut {
     size_t operation = 0;
     int layer = 0;

@@ -15,7 +15,8 @@ namespace {
 uint64_t padded_bytes(const Tensor& weight, bool gpu) {
   const auto [columns, rows, groups] = weight.shape;
   if (weight.shape.all_rows() == 1) return sizeof(float) * columns;
-  const int64_t weights = gpu ? round_up(columns, 256) * round_up(rows, 16) : columns * round_up(rows, 64);
+  const int64_t weights =
+      gpu ? round_up(columns, 256) * round_up(rows, 16) : columns * round_up(rows, 64);
   const uint64_t bytes = held_size(weight.format, weights) * groups;
   return gpu ? bytes : bytes + bytes / 64;
 }
@@ -49,10 +50,10 @@ Needs::Needs(Plan plan)
 }
 
 MemoryNeed Needs::bare(const Capacity& capacity) const {
-  MemoryNeed need = {
-      .weights = weights_,
-      .cache = pool_bytes(plan_, capacity, Pool::Full),
-      .state = pool_bytes(plan_, capacity, Pool::Window) + pool_bytes(plan_, capacity, Pool::Slots)};
+  MemoryNeed need = {.weights = weights_,
+                     .cache = pool_bytes(plan_, capacity, Pool::Full),
+                     .state = pool_bytes(plan_, capacity, Pool::Window) +
+                              pool_bytes(plan_, capacity, Pool::Slots)};
   for (const Value& buffer : buffers_) {
     need.buffers += sizeof(float) * capacity.rows(buffer) * buffer.width;
   }
@@ -73,7 +74,9 @@ MemoryNeed Needs::on_device(const Capacity& capacity, bool gpu) const {
 uint64_t Needs::scratch(const Capacity& capacity, bool gpu) const {
   std::array<uint64_t, std::variant_size_v<Operation>> by_kind{};
   const auto rows = [&](ValueId id) -> uint64_t { return capacity.rows(plan_[id]); };
-  const auto input = [&](const auto& op) { return 3 * rows(op.in) * round_up(plan_[op.in].width, 256); };
+  const auto input = [&](const auto& op) {
+    return 3 * rows(op.in) * round_up(plan_[op.in].width, 256);
+  };
   const auto ffn = [&](const Ffn& op) {
     return input(op) + 11 * rows(op.in) * plan_[op.weights.gate].shape.rows;
   };
@@ -86,8 +89,14 @@ uint64_t Needs::scratch(const Capacity& capacity, bool gpu) const {
   // The parts of tokens whose positions are split among threads or blocks, and the lists of pages.
   const auto attention = [&](const Attention& op) {
     const uint64_t parts = std::min<uint64_t>(rows(op.queries), 64) * (gpu ? 1200 : 256);
-    return sizeof(float) * (parts * (padded_[op.cache].value_dim + 4) +
-                            std::min<uint64_t>(uint64_t{1} * capacity.pages * capacity.spans, 1 << 23));
+    return sizeof(float) *
+           (parts * (padded_[op.cache].value_dim + 4) +
+            std::min<uint64_t>(uint64_t{1} * capacity.pages * capacity.spans, 1 << 23));
+  };
+  // A GPU ranks all tokens of each row. The host may get a copy of the logits.
+  const auto sample = [&](const Sample& op) {
+    const uint64_t tokens = plan_[op.logits].width;
+    return rows(op.logits) * (gpu ? 13 * tokens + (32 << 10) : sizeof(float) * tokens);
   };
   const Overloaded bytes_of{
       ffn,
@@ -96,14 +105,16 @@ uint64_t Needs::scratch(const Capacity& capacity, bool gpu) const {
       [&](const Linear& op) { return input(op); },
       [&](const HeadLinear& op) { return 3 * input(op); },
       [&](const Route& op) { return sizeof(float) * rows(op.in) * plan_[op.router].shape.rows; },
-      [&](const Sample& op) { return gpu ? rows(op.logits) * (13 * plan_[op.logits].width + (32 << 10)) : 0; },
+      sample,
       [](const auto&) { return uint64_t{0}; }};
   for (const Operation& operation : plan_.operations) {
     uint64_t& most = by_kind[operation.index()];
-    most = std::max<uint64_t>(most, std::visit([&](const auto& op) -> uint64_t { return bytes_of(op); }, operation));
+    most = std::max<uint64_t>(
+        most, std::visit([&](const auto& op) -> uint64_t { return bytes_of(op); }, operation));
   }
   // Two recorded steps for each count of sequences.
-  const uint64_t graphs = gpu ? uint64_t{8 << 10} * std::min(capacity.spans, 64) * plan_.operations.size() : 0;
+  const uint64_t graphs =
+      gpu ? uint64_t{10 << 10} * std::min(capacity.spans, 64) * plan_.operations.size() : 0;
   return std::accumulate(by_kind.begin(), by_kind.end(), graphs);
 }
 

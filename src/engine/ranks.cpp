@@ -74,7 +74,8 @@ class Station {
         program_(std::move(program)) {}
 
   void take(cluster::Reader& body) {
-    const Baggage baggage = {body.get_list<state::Copy>(), body.get<bool>(), body.get<ExpertTraffic>()};
+    const Baggage baggage = {body.get_list<state::Copy>(), body.get<bool>(),
+                             body.get<ExpertTraffic>()};
     const Step step = body.get_step();
     const std::span values = body.get_list<std::byte>();
     const std::span room = in_.arrange(step.tokens.size());
@@ -89,8 +90,10 @@ class Station {
     const int next = link_.place().rank + 1;
     if (next == link_.place().ranks) return conclude(step, baggage);
     const std::span values = out_.arrange(step.tokens.size());
-    program_->submit(
-        {.tokens = step.tokens, .spans = step.spans, .inputs = in_.inputs(), .outputs = out_.outputs()});
+    program_->submit({.tokens = step.tokens,
+                      .spans = step.spans,
+                      .inputs = in_.inputs(),
+                      .outputs = out_.outputs()});
     program_->wait();
     link_.send(next, message(Message::Step, link_)
                          .put_list(baggage.copies)
@@ -158,7 +161,7 @@ class Ring final : public Program {
  private:
   Link& link_;
   Station station_;
-  std::vector<state::Copy> copies_;         ///< for the next step
+  std::vector<state::Copy> copies_;          ///< for the next step
   std::deque<std::span<std::byte>> logits_;  ///< of the steps in flight
   std::vector<Token> sampled_;
   ExpertTraffic traffic_;
@@ -176,9 +179,9 @@ void follow(Link& link, const gguf::File& file, const LoadOptions& options) {
   if (!order) return;
   const auto capacity = order->body.get<Capacity>();
   const std::span parts = order->body.get_list<Part>();
-  Station station(link, model, parts, capacity,
-                  compile_parts(model.plan, parts, link.place().rank, capacity, *device,
-                                options.threads, {}));
+  Station station(
+      link, model, parts, capacity,
+      compile_parts(model.plan, parts, link.place().rank, capacity, *device, options.threads, {}));
   link.send(0, message(Message::Ready, link).finish());
   while (std::optional<Received> step = receive(link, Message::Step)) station.take(step->body);
 }
@@ -191,8 +194,9 @@ std::vector<Site> gather_sites(Link& link, const gguf::File& file, const Site& o
   for (size_t heard = 1; heard < sites.size(); ++heard) {
     Received hello = receive_on_rank_0(link, Message::Hello);
     const std::string_view version = hello.text();
-    require(version == kWireVersion, "rank {} runs Quern {}, and rank 0 runs {}; install one version",
-            hello.rank, quote(version), quote(kWireVersion));
+    require(version == kWireVersion,
+            "rank {} runs Quern {}, and rank 0 runs {}; install one version", hello.rank,
+            quote(version), quote(kWireVersion));
     require(hello.body.get<uint64_t>() == fingerprint,
             "rank {} has another model file than rank 0; give all ranks the same one", hello.rank);
     sites[hello.rank] = hello.body.get<Site>();
@@ -212,7 +216,8 @@ std::unique_ptr<Program> lead_ranks(Link& link, const models::Model& model, cons
   return std::make_unique<Ring>(link, std::move(station));
 }
 
-void follow_rank_0(Link& link, const std::function<gguf::File()>& open, const LoadOptions& options) {
+void follow_rank_0(Link& link, const std::function<gguf::File()>& open,
+                   const LoadOptions& options) {
   try {
     follow(link, open(), options);
   } catch (const std::exception& error) {

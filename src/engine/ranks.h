@@ -1,5 +1,6 @@
-// A model whose layers are split over the ranks of a job. Rank 0 schedules, and each step goes round
-// the ring: every rank runs its layers and hands their values on, and the last sends tokens back.
+// A model whose layers are split over the ranks of a job. Rank 0 schedules, and each step goes
+// round the ring: every rank runs its layers and hands their values on, and the last sends tokens
+// back.
 #pragma once
 
 #include <memory>
@@ -21,8 +22,8 @@ std::vector<Site> gather_sites(cluster::Link& link, const gguf::File& file, cons
 std::unique_ptr<Program> lead_ranks(cluster::Link& link, const models::Model& model, const Fit& fit,
                                     Backend& device, int threads, const Reporter& reporter);
 
-/// On every other rank: works until rank 0 closes its link. Failures go to rank 0, to be told there.
-/// Of the options, only the device, the threads and the budgets count.
+/// On every other rank: works until rank 0 closes its link. Failures go to rank 0, to be told
+/// there. Of the options, only the device, the threads and the budgets count.
 void follow_rank_0(cluster::Link& link, const std::function<gguf::File()>& open,
                    const LoadOptions& options);
 

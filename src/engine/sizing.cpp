@@ -157,8 +157,9 @@ class Sizer {
     const int wanted = std::min(model_.trained_context, kDefaultContextLimit);
     const int cache = counts_.cache_tokens;
     const Strain least = strain_at(std::min(wanted, kSmallestCut));
-    int context = cache > 0 ? std::min(wanted, cache)
-                            : longest_context(wanted, std::clamp(least, Strain::Spilled, Strain::Slow));
+    int context = cache > 0
+                      ? std::min(wanted, cache)
+                      : longest_context(wanted, std::clamp(least, Strain::Spilled, Strain::Slow));
     const bool spills = strain_at(context) > Strain::None;
     // The longest that fits would leave the weights next to nothing.
     if (spills && cache == 0 && context < wanted) context = std::bit_floor<unsigned>(context);
@@ -230,7 +231,8 @@ state::Retention retention_of(const Plan& plan) {
   return {widest_window(plan), !plan.states.empty()};
 }
 
-Sizing choose_sizes(const models::Model& model, const LoadOptions& options, const Means& means, const Reporter& reporter) {
+Sizing choose_sizes(const models::Model& model, const LoadOptions& options, const Means& means,
+                    const Reporter& reporter) {
   check_options(options);
   Sizer sizer(model, options, means);
   sizer.choose_context(reporter);

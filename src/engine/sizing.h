@@ -51,7 +51,7 @@ struct Sizing {
   int context = 0;
   int snapshots = 0;
   Capacity capacity;
-  MemoryNeed memory;  ///< of the whole model, as `Needs::bare` gives it
+  MemoryNeed memory;    ///< of the whole model, as `Needs::bare` gives it
   bool shared = false;  ///< whether sequences share the cache, and may have to wait for it
 
   int64_t cache_tokens() const { return int64_t{capacity.pages - shared} * kPageTokens; }

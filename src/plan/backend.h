@@ -27,7 +27,9 @@ struct Capacity {
   /// If set, the device holds only so many bytes of experts at a time. See `caches_experts`.
   std::optional<int64_t> expert_bytes;
 
-  int rows(const Value& value) const { return value.rows == Value::Rows::Tokens ? tokens : outputs; }
+  int rows(const Value& value) const {
+    return value.rows == Value::Rows::Tokens ? tokens : outputs;
+  }
   int entries(Pool pool) const {
     return pool == Pool::Full ? pages : pool == Pool::Window ? window_pages : slots;
   }

@@ -30,9 +30,9 @@ TEST(CpuSubmit, AllocatesNothingEvenTheFirstTime) {
         {{"qwen3moe", 8, Format::Q8_0}, std::nullopt},
         {{"qwen3moe", 8, Format::Q8_0}, 100'000}}) {
     const auto backend = cpu::make_backend("", 3);
-    const auto program =
-        backend->compile(models::describe(model.file(), {}).plan,
-                         {.tokens = 150, .outputs = 2, .spans = 2, .pages = 4, .expert_bytes = expert_bytes}, {});
+    const auto program = backend->compile(
+        models::describe(model.file(), {}).plan,
+        {.tokens = 150, .outputs = 2, .spans = 2, .pages = 4, .expert_bytes = expert_bytes}, {});
     const std::vector<Token> tokens(150, 9);
     const std::vector<int32_t> pages = {2, 0, 3, 1};
     const std::vector<Span> spans = {{149, 0, std::span(pages).first(3)},

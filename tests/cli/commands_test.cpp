@@ -220,8 +220,8 @@ TEST_F(Cli, DevicesCanTestThemselves) {
 
 TEST_F(Cli, SizesAreReadAsUsersSpellThem) {
   const auto room = [&](const std::string& size) {
-    const auto facts = Json::parse(
-        quern({"inspect", model, "--json", "--device", "cpu", "--memory", size}).out);
+    const auto facts =
+        Json::parse(quern({"inspect", model, "--json", "--device", "cpu", "--memory", size}).out);
     return facts["placement"][0]["room"].get<int64_t>();
   };
   for (const char* size : {"1.5g", "1536M", "1.5 GiB", "1610612736"}) {

@@ -10,7 +10,9 @@ TEST_P(StoredExperts, GiveTheBitsOfThoseInMemory) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, StoredExperts, testing::Values(Format::F16, Format::MXFP4, Format::Q4_K),
-                         [](const auto& test) { return std::string(quern::info(test.param).name); });
+                         [](const auto& test) {
+                           return std::string(quern::info(test.param).name);
+                         });
 
 }  // namespace
 }  // namespace quern

@@ -15,7 +15,9 @@ TEST_P(ExpertCaches, GiveTheCpusBits) {
 
 INSTANTIATE_TEST_SUITE_P(, ExpertCaches,
                          testing::Combine(testing::Values("mma"), testing::ValuesIn(kFormats)),
-                         [](const auto& test) { return std::string(std::get<1>(test.param).name); });
+                         [](const auto& test) {
+                           return std::string(std::get<1>(test.param).name);
+                         });
 
 constexpr int64_t kExpertBytes = 3'000'000;
 

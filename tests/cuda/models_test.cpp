@@ -47,7 +47,8 @@ const Case kCases[] = {
 class Models : public OnGpu<Case> {
  protected:
   /// `lacking` is the share of the weights that the device has no room for.
-  Engine load(const std::string& device, int step_tokens, int sequences = 1, double lacking = 0) const {
+  Engine load(const std::string& device, int step_tokens, int sequences = 1,
+              double lacking = 0) const {
     const gguf::File file = given().model.file();
     const LoadOptions options = {.device = device,
                                  .context = 512,
@@ -200,7 +201,8 @@ const Case kCachedCases[] = {
     {{"gemma4", 32, Format::Q8_0, 3, 256, 4, 2, 64, 256}},
 };
 
-INSTANTIATE_TEST_SUITE_P(, CachedExperts, testing::Combine(testing::Values("mma"), testing::ValuesIn(kCachedCases)));
+INSTANTIATE_TEST_SUITE_P(, CachedExperts,
+                         testing::Combine(testing::Values("mma"), testing::ValuesIn(kCachedCases)));
 
 using SplitLayers = Spilled;
 
@@ -221,7 +223,8 @@ const Case kSplitCases[] = {
     {{"gemma4", 0, Format::Q8_0, 6, 256, 4, 2, 64, 1024}},
 };
 
-INSTANTIATE_TEST_SUITE_P(, SplitLayers, testing::Combine(testing::Values("mma"), testing::ValuesIn(kSplitCases)));
+INSTANTIATE_TEST_SUITE_P(, SplitLayers,
+                         testing::Combine(testing::Values("mma"), testing::ValuesIn(kSplitCases)));
 
 }  // namespace
 }  // namespace quern::cuda

@@ -23,12 +23,12 @@ class BusyChats {
             const Change& solo = std::identity())
       : solo_(file, solo({.device = device, .threads = 1, .context = 512, .snapshots = 0})),
         busy_(file, busy({.device = device,
-                     .threads = 1,
-                     .context = 512,
-                     .sequences = 4,
-                     .snapshots = 5,
-                     .cache_tokens = 512,
-                     .step_tokens = 48})) {}
+                          .threads = 1,
+                          .context = 512,
+                          .sequences = 4,
+                          .snapshots = 5,
+                          .cache_tokens = 512,
+                          .step_tokens = 48})) {}
 
   const Engine& engine() const { return busy_; }
 

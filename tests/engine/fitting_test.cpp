@@ -21,13 +21,15 @@ using testing::HasSubstr;
 
 constexpr uint64_t kGiB = uint64_t{1} << 30;
 
-/// Eight layers, each with 1.5 GiB of weights and 256 MiB of cache for 65,536 tokens. None are read.
+/// Eight layers, each with 1.5 GiB of weights and 256 MiB of cache for 65,536 tokens. None are
+/// read.
 models::Model large_model(int experts) {
   models::Model model = models::describe(
       TinyModel{.experts = experts, .layers = 8, .head_dim = 64, .context = 1 << 20}.file());
   for (Cache& cache : model.plan.caches) cache.heads = 16;
   for (Tensor& weight : model.plan.weights) {
-    if (weight.name.find("ffn_") == std::string::npos || weight.name.find("norm") != std::string::npos ||
+    if (weight.name.find("ffn_") == std::string::npos ||
+        weight.name.find("norm") != std::string::npos ||
         weight.name.find("inp") != std::string::npos) {
       continue;
     }
@@ -46,6 +48,7 @@ Site cpu_site(uint64_t host) { return {.host = {host}, .caches_experts = true, .
 std::vector<std::string> outline(const Fit& fit) {
   check_fit(fit);
   std::vector<std::string> parts;
+  parts.reserve(fit.parts.size());
   for (const Part& part : fit.parts) {
     parts.push_back(name_of(fit, part) + (part.experts_outside > 0 ? ", cached" : ""));
   }
@@ -76,7 +79,8 @@ TEST(Fitting, SplitsLayersWhereExpertsCannotBeCached) {
   const auto parts = [](int experts, Site site) {
     return outline(fit_model(large_model(experts), {.context = 65536, .step_tokens = 8}, {{site}}));
   };
-  EXPECT_THAT(parts(0, gpu_site(6 * kGiB)), ElementsAre("layers 0 to 4 on the CPU", "layers 5 to 7 on the GPU"));
+  EXPECT_THAT(parts(0, gpu_site(6 * kGiB)),
+              ElementsAre("layers 0 to 4 on the CPU", "layers 5 to 7 on the GPU"));
   EXPECT_THAT(parts(16, gpu_site(6 * kGiB, 5 * kGiB)),
               ElementsAre("layers 0 to 4 on the CPU, cached", "layers 5 to 7 on the GPU"));
   Site plain = gpu_site(2 * kGiB);
@@ -101,7 +105,8 @@ TEST(Fitting, CutsTheDefaultContextBeforeItReadsFromTheFile) {
   EXPECT_THAT(outline(fit(16, 13 * kGiB, 65536)), ElementsAre("layers 0 to 7 on the CPU, cached"));
   EXPECT_EQ(fit(16, 6 * kGiB).sizing.context, 65536);
   EXPECT_THAT([&] { check_fit(fit(0, 6 * kGiB)); }, refuses("12.2 GiB of weights"));
-  EXPECT_THAT([&] { check_fit(fit(0, 6 * kGiB)); }, refuses("room for 6.0 GiB; use a smaller model"));
+  EXPECT_THAT([&] { check_fit(fit(0, 6 * kGiB)); },
+              refuses("room for 6.0 GiB; use a smaller model"));
   EXPECT_THAT([&] { check_fit(fit(0, 13 * kGiB, 65536)); }, refuses("13.0 GiB; lower the context"));
 }
 
@@ -109,13 +114,15 @@ TEST(Fitting, GivesRanksLayersByTheirMemory) {
   const auto parts = [](const std::vector<Site>& sites) {
     return outline(fit_model(large_model(0), {.context = 65536}, sites));
   };
-  EXPECT_THAT(parts({cpu_site(4 * kGiB), gpu_site(8 * kGiB), cpu_site(4 * kGiB)}),
-              ElementsAre("layers 0 to 1 on the CPU of rank 0", "layers 2 to 5 on the GPU of rank 1",
-                          "layers 6 to 7 on the CPU of rank 2"));
+  EXPECT_THAT(
+      parts({cpu_site(4 * kGiB), gpu_site(8 * kGiB), cpu_site(4 * kGiB)}),
+      ElementsAre("layers 0 to 1 on the CPU of rank 0", "layers 2 to 5 on the GPU of rank 1",
+                  "layers 6 to 7 on the CPU of rank 2"));
   EXPECT_THAT(parts({cpu_site(2 * kGiB), cpu_site(900 * kGiB)}),
               ElementsAre("layer 0 on the CPU of rank 0", "layers 1 to 7 on the CPU of rank 1"));
   EXPECT_EQ(parts(std::vector(8, cpu_site(2 * kGiB))).size(), 8);
-  EXPECT_THAT([&] { parts(std::vector(9, cpu_site(2 * kGiB))); }, refuses("at most 8 ranks, not 9"));
+  EXPECT_THAT([&] { parts(std::vector(9, cpu_site(2 * kGiB))); },
+              refuses("at most 8 ranks, not 9"));
 }
 
 TEST(Fitting, ASharedCacheDoesNotPushWeightsOut) {
@@ -133,7 +140,8 @@ TEST(ExpertsInTheFile, GiveTheSameBitsInBusyChats) {
   const TempDir folder;
   gguf::write(folder.path() / "model.gguf", kManyExperts.file());
   const gguf::File file = gguf::open(folder.path() / "model.gguf");
-  BusyChats chats(file, "cpu", [&](const LoadOptions& options) { return short_of(0.4, file, options); });
+  BusyChats chats(file, "cpu",
+                  [&](const LoadOptions& options) { return short_of(0.4, file, options); });
   chats.run();
   const ExpertTraffic traffic = chats.engine().traffic();
   EXPECT_GT(traffic.hits, 0);
@@ -163,10 +171,11 @@ TEST(Chain, GivesTheBitsOfOneDeviceAtEveryCut) {
     std::vector<float> logits(model.vocabulary());
     const auto program = compile_parts(model.plan, parts, 0, capacity, *device, 1, {});
     const std::array pages = {0};
-    program->submit({.tokens = tokens,
-                     .spans = {{{.tokens = capacity.tokens, .pages = pages, .window_pages = pages}}},
-                     .output_rows = std::array{capacity.tokens - 1},
-                     .outputs = {{{model.logits(), std::as_writable_bytes(std::span(logits))}}}});
+    program->submit(
+        {.tokens = tokens,
+         .spans = {{{.tokens = capacity.tokens, .pages = pages, .window_pages = pages}}},
+         .output_rows = std::array{capacity.tokens - 1},
+         .outputs = {{{model.logits(), std::as_writable_bytes(std::span(logits))}}}});
     program->wait();
     EXPECT_EQ(program->timings().size(), model.plan.operations.size());
     return logits;

@@ -38,7 +38,8 @@ TEST(Logits, ComeRowByRowWithOrWithoutATokenizer) {
 
 TEST(Logits, OfALongTextAreHeldInBoundedMemory) {
   const Sizing sizing = choose_sizes(models::describe(TinyModel{.context = 1 << 20}.file()),
-                                     logits_options({}, 1 << 20), {.strain = [](const Sizing&) { return Strain::None; }});
+                                     logits_options({}, 1 << 20),
+                                     {.strain = [](const Sizing&) { return Strain::None; }});
   EXPECT_LE(sizeof(float) * sizing.capacity.outputs * TinyModel::kVocabulary, 128 << 20);
 }
 

@@ -80,7 +80,9 @@ class Rig {
         scheduler({{capacity_, retention_, options.snapshots, one_arithmetic_},
                    kContext,
                    model_.vocabulary(),
-                   model_.logits(), {}, options.micro_batches}) {
+                   model_.logits(),
+                   {},
+                   options.micro_batches}) {
     model_.plan.caches[0].window = retention_.window;
     if (retention_.recurrent) model_.plan.states.emplace_back();
     for (const Pool pool : state::kPools) memory_[pool].resize(capacity_.entries(pool));

@@ -190,7 +190,8 @@ TEST(Scheduler, SpreadsWorkOverMicroBatchesAndNamesNoUnseenToken) {
       EXPECT_EQ(rig.scheduler.in_flight(), 2);
     }
   }
-  for (size_t i = 0; const auto& [id, answer] : answers) EXPECT_EQ(answer, answer_to(requests[i++]));
+  for (size_t i = 0; const auto& [id, answer] : answers)
+    EXPECT_EQ(answer, answer_to(requests[i++]));
   EXPECT_EQ(rig.fed_unseen, 0);
   EXPECT_THAT(Steps(rig.steps.begin() + 30, rig.steps.begin() + 33),
               testing::UnorderedElementsAre(Tokens{1, 1}, Tokens{1, 1}, Tokens{1}));

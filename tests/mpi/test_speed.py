@@ -27,5 +27,7 @@ def test_two_ranks_serve_eight_sequences_faster_than_one(loopback, frugal):
         pair = [subprocess.Popen([BINARY, *bench(4)], stdout=subprocess.PIPE) for _ in range(2)]
         apart = sum(speed(each.communicate()[0]) for each in pair)
         if two >= 0.8 * apart:
-            pytest.skip(f"this machine gave two processes {apart / one:.2f}, and ranks {two / one:.2f}")
+            pytest.skip(
+                f"this machine gave two processes {apart / one:.2f}, and ranks {two / one:.2f}"
+            )
     assert two >= 1.6 * one

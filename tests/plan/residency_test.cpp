@@ -34,7 +34,8 @@ Trace trace_of(const Traffic& traffic) {
   std::vector<int> by_rank(kExperts);
   std::iota(by_rank.begin(), by_rank.end(), 0);
   std::vector<double> below = {0};
-  for (int rank = 1; rank <= kExperts; ++rank) below.push_back(below.back() + std::pow(rank, -traffic.skew));
+  for (int rank = 1; rank <= kExperts; ++rank)
+    below.push_back(below.back() + std::pow(rank, -traffic.skew));
   Trace trace;
   std::set<int> used;
   for (int step = 0; step < kSteps; ++step) {
@@ -43,7 +44,8 @@ Trace trace_of(const Traffic& traffic) {
     }
     std::erase_if(used, [&](int) { return draw() >= traffic.repeats; });
     while (used.size() < kUsed) {
-      used.insert(by_rank[std::ranges::upper_bound(below, draw() * below.back()) - below.begin() - 1]);
+      used.insert(
+          by_rank[std::ranges::upper_bound(below, draw() * below.back()) - below.begin() - 1]);
     }
     trace.emplace_back(used.begin(), used.end());
   }
@@ -51,7 +53,7 @@ Trace trace_of(const Traffic& traffic) {
 }
 
 struct Score {
-  double hits = 0;    ///< both as a share of all uses
+  double hits = 0;  ///< both as a share of all uses
   double stored = 0;
 };
 
@@ -103,7 +105,9 @@ TEST(Residency, ComesNearTheBestPolicyAndKeepsUpWithTheUsualOne) {
       for (const int expert : trace[step]) uses[expert].insert(step);
     }
     const auto next_use = [&](int step, int expert) { return *uses[expert].upper_bound(step); };
-    const auto age = [&](int step, int expert) { return step - *std::prev(uses[expert].upper_bound(step)); };
+    const auto age = [&](int step, int expert) {
+      return step - *std::prev(uses[expert].upper_bound(step));
+    };
     constexpr int kPlaces = kExperts / 3;
     const Score ours = score_of_ours(trace, kPlaces);
     const double best = hits_keeping(trace, kPlaces, next_use);

@@ -53,7 +53,8 @@ inline conformance::Batch routed_batch(conformance::Random& random, int tokens, 
   }
   // Some name an expert twice, or none.
   conformance::Matrix ids(tokens, 3);
-  for (int slot = 0; slot < 3 * tokens; ++slot) ids.set_id(slot / 3, slot % 3, random.below(26) - 1);
+  for (int slot = 0; slot < 3 * tokens; ++slot)
+    ids.set_id(slot / 3, slot % 3, random.below(26) - 1);
   return {.runs = {{.tokens = tokens}}, .inputs = {x, ids, random.uniform(tokens, 3)}};
 }
 
@@ -72,8 +73,11 @@ inline void expect_the_cpus_bits(Backend& device, Format format) {
       const conformance::Outcome found = cached.run(batch);
       for (size_t layer = 0; layer < expected.outputs.size(); ++layer) {
         for (int row = 0; row < tokens; ++row) {
-          const auto same = [](float a, float b) { return a == b || (std::isnan(a) && std::isnan(b)); };
-          ASSERT_TRUE(std::ranges::equal(found.outputs[layer][row], expected.outputs[layer][row], same))
+          const auto same = [](float a, float b) {
+            return a == b || (std::isnan(a) && std::isnan(b));
+          };
+          ASSERT_TRUE(
+              std::ranges::equal(found.outputs[layer][row], expected.outputs[layer][row], same))
               << info(format).name << ", layer " << layer << ", row " << row << " of " << tokens
               << ", with a cache of " << bytes;
         }

@@ -50,7 +50,8 @@ class Matrix {
 
  private:
   std::byte* panel(int64_t group, int64_t row) const {
-    std::byte* start = homes_ != nullptr ? homes_[group] + offset_ : panels_ + group * group_bytes();
+    std::byte* start =
+        homes_ != nullptr ? homes_[group] + offset_ : panels_ + group * group_bytes();
     const int64_t quarter = row / kPanelRows % kStripPanels;
     return start + (quarter * strips_ + row / kStripRows) * panel_bytes_;
   }

@@ -127,7 +127,8 @@ void Products::each_slot(Rows<const float> in, Rows<const int32_t> ids,
     Tile tile;
     multiply(matrices.down, strip, batch, {}, tile.values[0]);
     for (int i = 0; i < batch.count; ++i) {
-      deliver(tile.values[i], grouping_.slots_of_places()[batch.first + i], strip, out.width, {out});
+      deliver(tile.values[i], grouping_.slots_of_places()[batch.first + i], strip, out.width,
+              {out});
     }
   });
 }
@@ -140,8 +141,10 @@ void Products::warm(const Matrix& down, std::span<const int> experts,
     for (int64_t at = 0; at < bytes && (at % (32 * kLine) != 0 || !stop()); at += kLine) {
       for (int panel = 0; panel < kStripPanels; ++panel) {
         static const bool loads = getenv("QL") != nullptr;  // TUNE
-        if (loads) (void)*(const volatile char*)(strip.panels + panel * strip.panel_stride + at); else  // TUNE
-        __builtin_prefetch(strip.panels + panel * strip.panel_stride + at, 0, 2);
+        if (loads)
+          (void)*(const volatile char*)(strip.panels + panel * strip.panel_stride + at);
+        else  // TUNE
+          __builtin_prefetch(strip.panels + panel * strip.panel_stride + at, 0, 2);
       }
     }
   });

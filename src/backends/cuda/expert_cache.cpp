@@ -67,7 +67,8 @@ int ExpertCache::wave_size(const Layer& layer) const {
   const auto [experts, bytes] = layer.experts.size();
   int missing = 0;
   for (int expert = 0; expert < experts; ++expert) missing += layer.on_device(expert) == nullptr;
-  const auto most = static_cast<int>(std::min<int64_t>(host_.transit().size() / 2 / bytes, experts));
+  const auto most =
+      static_cast<int>(std::min<int64_t>(host_.transit().size() / 2 / bytes, experts));
   return missing == 0 ? 1 : ceil_div(missing, ceil_div(missing, most));
 }
 
@@ -96,16 +97,18 @@ void ExpertCache::list_homes() {
         kStreaming);
 }
 
-void ExpertCache::run(const Experts& op, Rows in, Mixing mixing, const std::function<void(const Route&, Rows)>& guess) {
+void ExpertCache::run(const Experts& op, Rows in, Mixing mixing,
+                      const std::function<void(const Route&, Rows)>& guess) {
   if (in.count == 0) return;
   const int index = index_of_.at(&op);
   const Slots& slots = mixing.slots;
   const auto places = static_cast<int>(most_places(slots.count(), slots.experts));
-  Job job = {.layer = host_.layers()[index],
-             .slots = slots,
-             .places = places,
-             .tile_width = 2 * slots.count() <= kFewPlaces * slots.experts ? kFewPlaces : kManyPlaces,
-             .results = {results_, places, mixing.out.width}};
+  Job job = {
+      .layer = host_.layers()[index],
+      .slots = slots,
+      .places = places,
+      .tile_width = 2 * slots.count() <= kFewPlaces * slots.experts ? kFewPlaces : kManyPlaces,
+      .results = {results_, places, mixing.out.width}};
   mixing.places = grouping_.places;
   mixing.results = job.results;
 
@@ -116,9 +119,11 @@ void ExpertCache::run(const Experts& op, Rows in, Mixing mixing, const std::func
   for (int i = 0; i < 2; ++i) {
     const int block = block_of(plan_[ids_of(op)[i]]);
     const bool shared = i == 1 && block == job.inputs[0].block;
-    job.inputs[i] = shared ? job.inputs[0] : Rounded{rounded_[i].codes, rounded_[i].scales, in.width, block};
+    job.inputs[i] =
+        shared ? job.inputs[0] : Rounded{rounded_[i].codes, rounded_[i].scales, in.width, block};
     if (shared) continue;
-    round_activations(queue_, {.slots = slots, .places = mixing.places, .in = in, .out = job.inputs[i]});
+    round_activations(queue_,
+                      {.slots = slots, .places = mixing.places, .in = in, .out = job.inputs[i]});
   }
   if (asks) {
     const Wave ordered = {ordered_homes_, 0, slots.experts};
@@ -141,7 +146,8 @@ void ExpertCache::stream(const Job& job, int index) {
   const auto is_missing = [&](int expert) { return layer.on_device(expert) == nullptr; };
   // The host may have sent an earlier layer's experts into either half.
   if (std::exchange(transit_is_ordered_, false)) {
-    for (const Half& half : halves_) check(cudaEventRecord(half.freed.get(), queue_.stream), kStreaming);
+    for (const Half& half : halves_)
+      check(cudaEventRecord(half.freed.get(), queue_.stream), kStreaming);
   }
   int64_t moved = 0;
   Wave wave = {streamed_homes_ + index * kMaxExperts};
@@ -180,8 +186,14 @@ void ExpertCache::multiply(const Job& job, const Wave& wave) {
   };
   const auto product = [&](Format format, const Rounded& in, const auto&... parts) {
     const int64_t tiles = most_tiles(job.slots.count(), job.slots.experts, job.tile_width);
-    multiply_exactly(queue_, {format, {parts...}, sizeof...(parts), wave, grouping_, job.tile_width,
-                              static_cast<int>(tiles), in});
+    multiply_exactly(queue_, {format,
+                              {parts...},
+                              sizeof...(parts),
+                              wave,
+                              grouping_,
+                              job.tile_width,
+                              static_cast<int>(tiles),
+                              in});
   };
   const ExactProduct::Part gate = part(0, ids.gate_adjustment, {gates_, job.places, hidden});
   const ExactProduct::Part up = part(1, ids.up_adjustment, {ups_, job.places, hidden});
@@ -192,8 +204,8 @@ void ExpertCache::multiply(const Job& job, const Wave& wave) {
     product(plan_[ids.up].format, job.inputs[1], up);
   }
   const Rounded activated = {rounded_[2].codes, rounded_[2].scales, hidden, block_of(down)};
-  round_activations(queue_,
-                    {job.slots, grouping_.places, gate.out, up.out, ids.activation, wave, activated});
+  round_activations(
+      queue_, {job.slots, grouping_.places, gate.out, up.out, ids.activation, wave, activated});
   product(down.format, activated, part(2, ids.down_adjustment, job.results));
 }
 

@@ -14,7 +14,9 @@ const Route* route_of(const Plan& plan, const Experts& op) {
   return nullptr;
 }
 
-const cpu::Tier& best_tier() { return *std::ranges::find(cpu::tiers(), true, &cpu::Tier::available); }
+const cpu::Tier& best_tier() {
+  return *std::ranges::find(cpu::tiers(), true, &cpu::Tier::available);
+}
 
 }  // namespace
 
@@ -88,7 +90,7 @@ int ExpertHost::most_asked(const Experts& op) const {
 
 std::optional<Rows> ExpertHost::guesses(const Layer& layer, int tokens) const {
   static const bool off = getenv("QW") != nullptr;  // TUNE
-  if (off) return std::nullopt;  // TUNE
+  if (off) return std::nullopt;                     // TUNE
   if (layer.next_route == nullptr || tokens > kMostGuessed) return std::nullopt;
   return Rows{reinterpret_cast<float*>(guesses_), tokens, plan_[layer.next_route->out.ids].width};
 }
@@ -159,7 +161,8 @@ void ExpertHost::serve() {
     if (last_fetched) divider_.learn_link(*last_fetched, 1e-9 * signals.nanoseconds);
     const int index = signals.layer;
     Layer& layer = layers_[index];
-    const cpu::Rows<int32_t> ids = {mailbox_.ids, signals.tokens, plan_[layer.op.routing.ids].width};
+    const cpu::Rows<int32_t> ids = {mailbox_.ids, signals.tokens,
+                                    plan_[layer.op.routing.ids].width};
     find_misses(layer, ids.all());
     const int fetched = order(layer);
     const std::span own = std::span(misses_).subspan(fetched);

@@ -77,7 +77,7 @@ struct Mailbox {
     alignas(128) uint32_t asked;
     int layer;
     int tokens;
-    uint32_t nanoseconds;  ///< that the fetches of the question before took
+    uint32_t nanoseconds;           ///< that the fetches of the question before took
     alignas(128) uint64_t ordered;  ///< with the number of fetches in its upper half
     alignas(128) uint64_t answered;
   };

@@ -31,7 +31,8 @@ std::map<ValueId, const Norm*> foldable_norms(const Plan& plan, bool cached_expe
   for (const Operation& operation : plan.operations) {
     const std::vector<ValueId> read = values_read(operation);
     for (const ValueId id : read) {
-      if (!multiplies(operation, id, cached_experts) || std::ranges::count(read, id) > 1) norms.erase(id);
+      if (!multiplies(operation, id, cached_experts) || std::ranges::count(read, id) > 1)
+        norms.erase(id);
     }
   }
   return norms;
@@ -113,7 +114,8 @@ class Matcher {
 
 }  // namespace
 
-Fusion::Fusion(const Plan& plan, bool cached_experts) : norms(foldable_norms(plan, cached_experts)) {
+Fusion::Fusion(const Plan& plan, bool cached_experts)
+    : norms(foldable_norms(plan, cached_experts)) {
   const Matcher match(plan);
   const auto keep_inputs = [&](size_t first, size_t last) {
     for (size_t index = first; index < last; ++index) {
@@ -124,7 +126,8 @@ Fusion::Fusion(const Plan& plan, bool cached_experts) : norms(foldable_norms(pla
     for (const ValueId id : values_read(plan.operations[index])) {
       if (norms.contains(id)) late_reads.push_back({norms[id]->in, index});
     }
-    if (!cached_experts && match.route_and_experts(index)) routes[index + 1] = match.at<Route>(index);
+    if (!cached_experts && match.route_and_experts(index))
+      routes[index + 1] = match.at<Route>(index);
     if (match.ffn_and_route(index)) early_scores[index] = match.at<Route>(index + 1);
     if (match.rotation_and_attention(index)) {
       rotations[index + 1] = match.at<RopeStore>(index);

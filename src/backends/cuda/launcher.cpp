@@ -78,12 +78,14 @@ void Launcher::reserve(const Ffn& op, Memory& memory) {
 }
 
 void Launcher::reserve(const Route& op, Memory& memory) {
-  const Rows logits = {.count = std::max(buffer(op.in).count, ExpertHost::kMostGuessed), .width = weights_.floats(op.router).count};
+  const Rows logits = {.count = std::max(buffer(op.in).count, ExpertHost::kMostGuessed),
+                       .width = weights_.floats(op.router).count};
   memory.reserve(router_logits_, logits.count * logits.pitch());
 }
 
 void Launcher::reserve(const Experts& op, Memory& memory) {
-  if (cache_ != nullptr) return memory.reserve(guessed_weights_, ExpertHost::kMostGuessed * kMaxExperts);
+  if (cache_ != nullptr)
+    return memory.reserve(guessed_weights_, ExpertHost::kMostGuessed * kMaxExperts);
   products_.reserve(memory, weights_.targets(op.weights), buffer(op.in).count,
                     plan_[op.routing.ids].width);
 }
@@ -157,8 +159,9 @@ void Launcher::run(const Experts& op) {
                          .scale = op.residual.scale,
                          .out = rows(op.out)};
   if (cache_ != nullptr) {
-    return cache_->run(op, rows(op.in), mixing,
-                       [this, &op](const Route& route, Rows ids) { guess(route, rows(op.in), ids); });
+    return cache_->run(op, rows(op.in), mixing, [this, &op](const Route& route, Rows ids) {
+      guess(route, rows(op.in), ids);
+    });
   }
   std::optional<OpenChoice> open;
   if (const Route* route = find(fusion_.routes, queue_.operation)) {
@@ -267,7 +270,8 @@ void Launcher::guess(const Route& op, Rows in, Rows ids) {
   job.logits.count = in.count;
   job.ids = ids;
   job.weights = {guessed_weights_, ids.count, ids.width};
-  score_experts(queue_, {{in}, weights_.floats(op.router), weights_.floats(op.bias).data, job.logits});
+  score_experts(queue_,
+                {{in}, weights_.floats(op.router), weights_.floats(op.bias).data, job.logits});
   choose_experts(queue_, job);
 }
 

@@ -50,7 +50,8 @@ int MissDivider::for_link(std::span<const Miss> misses, int64_t bytes) const {
   const auto size = static_cast<double>(bytes);
   double effort = effort_of(misses);
   int count = 0;
-  while (count < misses.size() && link_((count + 1) * size) + kProductSeconds < cpu_(effort * size)) {
+  while (count < misses.size() &&
+         link_((count + 1) * size) + kProductSeconds < cpu_(effort * size)) {
     effort -= effort_of(misses[count++]);
   }
   return count;

@@ -22,7 +22,10 @@ class CudaProgram final : public Program {
         queue_{gpu, stream_.get()},
         weights_(plan_, capacity.expert_bytes.has_value(), memory_),
         pools_(plan_, capacity, memory_),
-        cache_(capacity.expert_bytes ? std::make_unique<ExpertCache>(plan_, capacity, weights_, loaders.pool.size(), queue_, memory_) : nullptr),
+        cache_(capacity.expert_bytes
+                   ? std::make_unique<ExpertCache>(plan_, capacity, weights_, loaders.pool.size(),
+                                                   queue_, memory_)
+                   : nullptr),
         launcher_(plan_, capacity, weights_, pools_, cache_.get(), queue_, memory_),
         table_(plan_, capacity, memory_) {
     // With an expert cache the cores have better to do than to spin on these.

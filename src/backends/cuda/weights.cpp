@@ -60,7 +60,8 @@ void send(const Piece& piece, Loaders::Buffers& buffers) {
 
 }  // namespace
 
-Weights::Weights(const Plan& plan, bool cached_experts, Memory& memory) : plan_(plan), cached_experts_(cached_experts) {
+Weights::Weights(const Plan& plan, bool cached_experts, Memory& memory)
+    : plan_(plan), cached_experts_(cached_experts) {
   for (const Operation& operation : plan.operations) declare(operation, memory);
 }
 
@@ -141,15 +142,16 @@ void Weights::declare(const Operation& operation, Memory& memory) {
     floats(op.share);
   };
   std::visit(
-      Overloaded{linear, ffn, [&](const Embed& op) { matrix(op.table); },
-                 [&](const Norm& op) { floats(op.weight); },
-                 [&](const HeadLinear& op) { matrix(op.weight); },
-                 [&](const Experts& op) { cached_experts_ ? adjustments(op.weights) : gated(op.weights); },
-                 [&](const Route& op) { floats(op.router, op.bias, op.selection_bias); },
-                 [&](const RopeStore& op) { floats(op.query_norm, op.key_norm); },
-                 [&](const Attention& op) { floats(op.slopes, op.sinks); },
-                 [&](const Conv& op) { floats(op.weight); },
-                 [&](const DeltaScan& op) { floats(op.rate, op.decay_bias); }, [](const auto&) {}},
+      Overloaded{
+          linear, ffn, [&](const Embed& op) { matrix(op.table); },
+          [&](const Norm& op) { floats(op.weight); },
+          [&](const HeadLinear& op) { matrix(op.weight); },
+          [&](const Experts& op) { cached_experts_ ? adjustments(op.weights) : gated(op.weights); },
+          [&](const Route& op) { floats(op.router, op.bias, op.selection_bias); },
+          [&](const RopeStore& op) { floats(op.query_norm, op.key_norm); },
+          [&](const Attention& op) { floats(op.slopes, op.sinks); },
+          [&](const Conv& op) { floats(op.weight); },
+          [&](const DeltaScan& op) { floats(op.rate, op.decay_bias); }, [](const auto&) {}},
       operation);
 }
 

@@ -79,7 +79,7 @@ Hardware describe(const Properties& device) {
               static_cast<int64_t>(device.value<cl_ulong>(CL_DEVICE_MAX_MEM_ALLOC_SIZE)),
           .memory = memory,
           .processors = static_cast<int>(device.value<cl_uint>(CL_DEVICE_MAX_COMPUTE_UNITS)),
- .own_memory = device.value<cl_bool>(CL_DEVICE_HOST_UNIFIED_MEMORY) == CL_FALSE}};
+          .own_memory = device.value<cl_bool>(CL_DEVICE_HOST_UNIFIED_MEMORY) == CL_FALSE}};
   if ((type & CL_DEVICE_TYPE_GPU) != 0) hardware.options += " -DUSE_UNROLLING";
   find_dot_products(device, hardware);
   return hardware;

@@ -351,7 +351,8 @@ void multiply_exactly(Queue& queue, const ExactProduct& job) {
   const int strips = job.most_tiles * ceil_div(job.parts[0].out.width, cpu::kStripRows);
   if (job.tile_width == kFewPlaces && few != nullptr) {
     const int warps = job.in.columns > 4 * kChunk ? kMostSharing : 4;
-    launch(queue, name, few, {dim3(strips * cpu::kStripPanels, job.part_count), warps * kWarp}, job);
+    launch(queue, name, few, {dim3(strips * cpu::kStripPanels, job.part_count), warps * kWarp},
+           job);
   } else {
     launch(queue, name, many, {dim3(strips, job.part_count), kThreads}, job);
   }

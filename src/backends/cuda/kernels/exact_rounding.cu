@@ -43,7 +43,8 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   const int token = blockIdx.x / slots;
   const bool gated = job.up.data != nullptr;
   const int place = job.places[blockIdx.x];
-  if (place < 0 || (gated && !job.wave.has(expert_of(job.slots, token, blockIdx.x % slots)))) return;
+  if (place < 0 || (gated && !job.wave.has(expert_of(job.slots, token, blockIdx.x % slots))))
+    return;
 
   const int t = lane_id() % 4;
   const int unit = (blockIdx.y * kWarps + warp_id()) * (kChunk / kUnit) + lane_id() / 4;

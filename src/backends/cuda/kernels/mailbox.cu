@@ -112,11 +112,14 @@ __global__ void __launch_bounds__(kThreads)
     answered |= on_host;
     float results[kAtOnce];
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) results[i] = rows[i] != nullptr ? __ldcv(rows[i] + column) : 0;
+    for (int i = 0; i < kAtOnce; ++i)
+      results[i] = rows[i] != nullptr ? __ldcv(rows[i] + column) : 0;
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) sum = rows[i] != nullptr ? fmaf(weights[i], results[i], sum) : sum;
+    for (int i = 0; i < kAtOnce; ++i)
+      sum = rows[i] != nullptr ? fmaf(weights[i], results[i], sum) : sum;
   }
-  if (column == blockIdx.y * kThreads + threadIdx.x) job.out[token][column] = fmaf(job.scale, sum, base);
+  if (column == blockIdx.y * kThreads + threadIdx.x)
+    job.out[token][column] = fmaf(job.scale, sum, base);
 }
 
 }  // namespace
