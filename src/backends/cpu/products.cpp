@@ -140,11 +140,7 @@ void Products::warm(const Matrix& down, std::span<const int> experts,
     const Strip strip = down.strip(expert, index);
     for (int64_t at = 0; at < bytes && (at % (32 * kLine) != 0 || !stop()); at += kLine) {
       for (int panel = 0; panel < kStripPanels; ++panel) {
-        static const bool loads = getenv("QL") != nullptr;  // TUNE
-        if (loads)
-          (void)*(const volatile char*)(strip.panels + panel * strip.panel_stride + at);
-        else  // TUNE
-          __builtin_prefetch(strip.panels + panel * strip.panel_stride + at, 0, 2);
+        __builtin_prefetch(strip.panels + panel * strip.panel_stride + at, 0, 2);
       }
     }
   });

@@ -89,8 +89,6 @@ int ExpertHost::most_asked(const Experts& op) const {
 }
 
 std::optional<Rows> ExpertHost::guesses(const Layer& layer, int tokens) const {
-  static const bool off = getenv("QW") != nullptr;  // TUNE
-  if (off) return std::nullopt;                     // TUNE
   if (layer.next_route == nullptr || tokens > kMostGuessed) return std::nullopt;
   return Rows{reinterpret_cast<float*>(guesses_), tokens, plan_[layer.next_route->out.ids].width};
 }

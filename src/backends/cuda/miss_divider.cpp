@@ -1,13 +1,12 @@
 #include "backends/cuda/miss_divider.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 namespace quern::cuda {
 namespace {
 
-/// The GPU's products come after the crossing, while the CPU may still work.
-const double kProductSeconds = getenv("QP") ? atof(getenv("QP")) * 1e-6 : 20e-6;  // TUNE
+/// What a crossing costs beyond its own time: the GPU's products come after it, and it slows the CPU.
+constexpr double kHandicapSeconds = 45e-6;
 
 /// In passes through an expert's bytes. The first few tokens hide behind the wait for memory.
 double effort_of(const MissDivider::Miss& miss) { return std::max(1.0, (miss.slots + 2) / 5.0); }
@@ -51,7 +50,7 @@ int MissDivider::for_link(std::span<const Miss> misses, int64_t bytes) const {
   double effort = effort_of(misses);
   int count = 0;
   while (count < misses.size() &&
-         link_((count + 1) * size) + kProductSeconds < cpu_(effort * size)) {
+         link_((count + 1) * size) + kHandicapSeconds < cpu_(effort * size)) {
     effort -= effort_of(misses[count++]);
   }
   return count;

@@ -130,8 +130,9 @@ void ask_host(Queue& queue, const Mailbox& mailbox, int layer, Rows in, Rows ids
 
 void fetch_experts(Queue& queue, const Mailbox& mailbox, int experts, int64_t bytes,
                    const std::byte** homes) {
-  // So many fill the link, and each one more would poll the host.
-  static const int kBlocks = getenv("QB") ? atoi(getenv("QB")) : 24;  // TUNE
+  // So many fill the link. More would only queue, ahead of the CPU's own reads.
+  constexpr int kBlocks = 12;
+  static_assert(kBlocks * kThreads >= kMaxExperts);
   launch(queue, "fetch", fetch_kernel, {dim3(kBlocks), kThreads}, mailbox, experts, bytes, homes);
 }
 
