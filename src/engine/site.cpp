@@ -19,7 +19,8 @@ uint64_t less_headroom(uint64_t free, uint64_t most) { return free - std::min(fr
 uint64_t own_bytes(const models::Model& model, const LoadOptions& options, bool gpu) {
   const uint64_t threads = options.threads > 0 ? options.threads : machine().usable_cores;
   const uint64_t vocabulary = model.vocabulary();
-  return (gpu ? 640 : 48) * kMebibyte + 512 * vocabulary + threads * (4 * kMebibyte + 16 * vocabulary);
+  return (gpu ? 640 : 48) * kMebibyte + 512 * vocabulary +
+         threads * (4 * kMebibyte + 16 * vocabulary);
 }
 
 }  // namespace
@@ -42,7 +43,8 @@ Site survey_site(const Backend& device, const models::Model& model, const LoadOp
     return site;
   }
   require(options.memory == 0 || options.memory >= own,
-          "the program needs {} of the host's memory to use a GPU; raise --memory", format_bytes(own));
+          "the program needs {} of the host's memory to use a GPU; raise --memory",
+          format_bytes(own));
   site.unified = gpu->unified;
   site.gpu = {less_headroom(gpu->free, 1024 * kMebibyte) / gpu->users};
   if (const uint64_t budget = less(options.gpu_memory, gpu->driver); options.gpu_memory > 0) {

@@ -36,13 +36,16 @@ int crossing_of(int count, double cpu_start, double cpu_rate, MissDivider& divid
 
 TEST(MissDivider, FollowsWhatBothSidesTake) {
   MissDivider divider;
-  EXPECT_EQ(crossing_of(9, 0, 100e9, divider), 3);
+  EXPECT_EQ(crossing_of(9, 0, 100e9, divider), 2);
   EXPECT_EQ(crossing_of(9, 0, 25e9, divider), 6);
   EXPECT_EQ(crossing_of(9, 120e-6, 100e9, divider), 4);
   EXPECT_EQ(crossing_of(9, 0, 1e9, divider), 9);
   // The CPU is tried again, though it was left with nothing.
   EXPECT_EQ(crossing_of(9, 0, 1000e9, divider), 0);
-  EXPECT_FALSE(divider.repays(0.1F, kExpertBytes));
+  // And so is the link, which is soon timed right again.
+  EXPECT_EQ(crossing_of(9, 0, 25e9, divider), 6);
+  EXPECT_TRUE(divider.repays(0.1F, kExpertBytes));
+  EXPECT_FALSE(divider.repays(0.01F, kExpertBytes));
 }
 
 TEST(MissDivider, SendsAnExpertWithManyTokensAcross) {

@@ -185,8 +185,8 @@ TEST(Scheduler, SpreadsWorkOverMicroBatchesAndNamesNoUnseenToken) {
       answers[event.sequence].push_back(event.token);
       finished += event.finish.has_value();
     }
-    // One has just been completed.
-    if (rig.steps.size() < 60) {
+    // All five are answering, and one of the three steps has just been completed.
+    if (rig.steps.size() >= 20 && rig.steps.size() < 60) {
       EXPECT_EQ(rig.scheduler.in_flight(), 2);
     }
   }

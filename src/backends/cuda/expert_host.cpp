@@ -239,7 +239,8 @@ void ExpertHost::prepare(const Layer& next, Rows guesses, uint32_t question) {
   const auto guess = [&](int token, int slot) {
     return std::atomic_ref(guesses_[token * guesses.pitch() + slot]);
   };
-  while (guess(guesses.count - 1, guesses.width - 1) < 0 && !is_over()) {
+  const Stopwatch watch;
+  while (guess(guesses.count - 1, guesses.width - 1) < 0 && !is_over() && watch.seconds() < 1e-3) {
   }
   used_.clear();
   for (int slot = 0; slot < guesses.count * guesses.width; ++slot) {

@@ -5,7 +5,8 @@
 namespace quern::cuda {
 namespace {
 
-/// What a crossing costs beyond its own time: the GPU's products come after it, and it slows the CPU.
+/// What a crossing costs beyond its own time: the GPU's products come after it, and it slows the
+/// CPU.
 constexpr double kHandicapSeconds = 45e-6;
 
 /// In passes through an expert's bytes. The first few tokens hide behind the wait for memory.
@@ -31,7 +32,9 @@ double MissDivider::Line::operator()(double bytes) const {
 void MissDivider::Line::learn(double bytes, double seconds) {
   constexpr int kMemory = 128;
   if (bytes == 0) {
-    seconds_ *= 1 - 0.05 / kMemory;  // so that a side that is left idle gets another try in time
+    // So that a side that is left idle gets another try in time.
+    constexpr double kFastest = 500e9;
+    if (seconds_ > bytes_ / kFastest) seconds_ *= 1 - 0.05 / kMemory;
     return;
   }
   seconds = std::min(seconds, 2 * (*this)(bytes));  // one stall says little
