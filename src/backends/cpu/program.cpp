@@ -33,7 +33,7 @@ class CpuProgram final : public Program {
         assignment_(assign_buffers(plan_)) {
     if (capacity.expert_bytes) stored_.emplace(plan_, capacity, products_, pool);
     for (const Value& buffer : assignment_.buffers) {
-      buffers_.emplace_back(most_rows(buffer) * buffer.width * sizeof(float));
+      buffers_.emplace_back(sizeof(float) * capacity_.rows(buffer) * buffer.width);
     }
     for (std::vector<Token>& tokens : sampled_) tokens.reserve(capacity.outputs);
     for (const Operation& operation : plan_.operations) {
@@ -81,8 +81,6 @@ class CpuProgram final : public Program {
   ExpertTraffic traffic() const override { return stored_ ? stored_->traffic() : ExpertTraffic(); }
 
  private:
-  int64_t most_rows(const Value& value) const { return capacity_.rows(value); }
-
   template <typename T = float>
   Rows<T> rows(ValueId id) const {
     const bool tokens = plan_[id].rows == Value::Rows::Tokens;
@@ -115,24 +113,25 @@ class CpuProgram final : public Program {
   void reserve(const Linear& op) {
     targets_.reserve(op.projections.size());
     for (const Linear::Projection& projection : op.projections) {
-      products_.reserve(weights_.matrix(projection.weight), most_rows(plan_[op.in]));
+      products_.reserve(weights_.matrix(projection.weight), capacity_.rows(plan_[op.in]));
     }
   }
   void reserve(const Ffn& op) {
-    products_.reserve(matrices(op.weights), most_rows(plan_[op.in]), 1);
-    shares_.reserve(most_rows(plan_[op.in]));
+    products_.reserve(matrices(op.weights), capacity_.rows(plan_[op.in]), 1);
+    shares_.reserve(capacity_.rows(plan_[op.in]));
   }
   void reserve(const HeadLinear& op) {
-    products_.reserve_heads(weights_.matrix(op.weight), most_rows(plan_[op.in]), op.passed);
+    products_.reserve_heads(weights_.matrix(op.weight), capacity_.rows(plan_[op.in]), op.passed);
   }
   void reserve(const Experts& op) {
     if (stored_) return;
-    products_.reserve(matrices(op.weights), most_rows(plan_[op.in]), plan_[op.routing.ids].width);
+    products_.reserve(matrices(op.weights), capacity_.rows(plan_[op.in]),
+                      plan_[op.routing.ids].width);
   }
   void reserve(const Route& op) {
     const Matrix& router = weights_.router(op.router);
-    products_.reserve(router, most_rows(plan_[op.in]));
-    router_logits_.reserve(most_rows(plan_[op.in]) * router.shape().rows * sizeof(float));
+    products_.reserve(router, capacity_.rows(plan_[op.in]));
+    router_logits_.reserve(sizeof(float) * capacity_.rows(plan_[op.in]) * router.shape().rows);
   }
   void reserve(const Sample& op) {
     while (samplers_.size() < pool_.size()) samplers_.emplace_back(plan_[op.logits].width);
