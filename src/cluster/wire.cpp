@@ -2,6 +2,12 @@
 
 namespace quern::cluster {
 
+Writer& Writer::put_texts(std::span<const std::string> texts) {
+  put(texts.size());
+  for (const std::string& text : texts) put_list(text);
+  return *this;
+}
+
 Writer& Writer::put_step(const Step& step) {
   put_list(step.tokens).put_list(step.output_rows).put(step.spans.size());
   for (const Span& span : step.spans) {
@@ -13,6 +19,17 @@ Writer& Writer::put_step(const Step& step) {
     put(settings).put(key).put_list(recent).put_list(mask).put_list(biases);
   }
   return *this;
+}
+
+std::string_view Reader::get_text() {
+  const std::span letters = get_list<char>();
+  return {letters.data(), letters.size()};
+}
+
+std::vector<std::string> Reader::get_texts() {
+  std::vector<std::string> texts;
+  for (auto count = get<size_t>(); count > 0; --count) texts.emplace_back(get_text());
+  return texts;
 }
 
 // The items of a list in braces are read in order.

@@ -4,6 +4,7 @@
 
 #include <ranges>
 #include <span>
+#include <string>
 #include <type_traits>
 
 #include "base/error.h"
@@ -27,7 +28,9 @@ class Writer {
     return put(uint64_t{std::ranges::size(items)}).append(std::span(items));
   }
 
-  /// Without its inputs and outputs.
+  Writer& put_texts(std::span<const std::string> texts);
+
+  /// Without its inputs, outputs and failures.
   Writer& put_step(const Step& step);
 
   Bytes finish() { return std::move(bytes_); }
@@ -60,6 +63,8 @@ class Reader {
     return take<T>(get<uint64_t>());
   }
 
+  std::string_view get_text();
+  std::vector<std::string> get_texts();
   Step get_step();
 
  private:

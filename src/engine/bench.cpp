@@ -58,7 +58,10 @@ class Bench {
 
   void run_to_end() {
     for (size_t finished = 0; finished < histories_.size();) {
-      for (const Event& event : engine_.advance()) finished += event.finish.has_value();
+      for (const Event& event : engine_.advance()) {
+        require(event.finish != Finish::Failed, "{}", event.error);
+        finished += event.finish.has_value();
+      }
     }
   }
 

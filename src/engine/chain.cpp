@@ -21,7 +21,8 @@ class Chain final : public Program {
     front_->submit({.tokens = step.tokens,
                     .spans = step.spans,
                     .inputs = step.inputs,
-                    .outputs = handover_.outputs()});
+                    .outputs = handover_.outputs(),
+                    .failures = step.failures});
     front_->wait();
     Step rest = step;
     rest.inputs = handover_.inputs();

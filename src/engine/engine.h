@@ -30,8 +30,8 @@ class Engine {
   const Sampler& default_sampler() const { return default_sampler_; }
 
   /// Runs one step for all sequences that have a request. The events, of which a chunk of a prompt
-  /// may have none, stay valid until the next call. After an error from the device, every call
-  /// fails.
+  /// may have none, stay valid until the next call. A read that fails ends the requests that needed
+  /// it. After an error from the device, every call fails.
   std::span<const Event> advance();
 
   Roster::Load load() const { return scheduler_.load(); }

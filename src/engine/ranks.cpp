@@ -19,7 +19,7 @@ using cluster::Link;
 enum class Message : int32_t { Failure, Hello, Load, Ready, Step, Result };
 
 /// Its last number rises with any change to the messages.
-constexpr std::string_view kWireVersion = QUERN_VERSION "/1";
+constexpr std::string_view kWireVersion = QUERN_VERSION "/2";
 
 cluster::Writer message(Message kind, const Link& link) {
   cluster::Writer writer;
@@ -30,11 +30,6 @@ cluster::Writer message(Message kind, const Link& link) {
 struct Received {
   int rank;
   cluster::Reader body;
-
-  std::string_view text() {
-    const std::span letters = body.get_list<char>();
-    return {letters.data(), letters.size()};
-  }
 };
 
 std::optional<Received> receive(Link& link, Message expected) {
@@ -43,7 +38,7 @@ std::optional<Received> receive(Link& link, Message expected) {
   cluster::Reader reader(std::move(*bytes));
   const auto kind = reader.get<Message>();
   Received received = {reader.get<int>(), std::move(reader)};
-  if (kind == Message::Failure) fail("rank {}: {}", received.rank, received.text());
+  if (kind == Message::Failure) fail("rank {}: {}", received.rank, received.body.get_text());
   require(kind == expected && received.rank >= 0 && received.rank < link.place().ranks,
           "a message from rank {} is out of turn", received.rank);
   return received;
@@ -59,7 +54,8 @@ Received receive_on_rank_0(Link& link, Message expected) {
 struct Baggage {
   std::span<const state::Copy> copies;
   bool wants_logits = false;
-  ExpertTraffic traffic;  ///< of the ranks so far
+  ExpertTraffic traffic;              ///< of the ranks so far
+  std::vector<std::string> failures;  ///< likewise, by span
 };
 
 /// One rank's layers.
@@ -74,15 +70,15 @@ class Station {
         program_(std::move(program)) {}
 
   void take(cluster::Reader& body) {
-    const Baggage baggage = {body.get_list<state::Copy>(), body.get<bool>(),
-                             body.get<ExpertTraffic>()};
+    Baggage baggage = {body.get_list<state::Copy>(), body.get<bool>(), body.get<ExpertTraffic>(),
+                       body.get_texts()};
     const Step step = body.get_step();
     const std::span values = body.get_list<std::byte>();
     const std::span room = in_.arrange(step.tokens.size());
     require(values.size() == room.size(), "a step brings {} bytes instead of {}", values.size(),
             room.size());
     std::ranges::copy(values, room.begin());
-    run(step, baggage);
+    run(step, std::move(baggage));
   }
 
   void run(const Step& step, Baggage baggage) {
@@ -90,15 +86,12 @@ class Station {
     const int next = link_.place().rank + 1;
     if (next == link_.place().ranks) return conclude(step, baggage);
     const std::span values = out_.arrange(step.tokens.size());
-    program_->submit({.tokens = step.tokens,
-                      .spans = step.spans,
-                      .inputs = in_.inputs(),
-                      .outputs = out_.outputs()});
-    program_->wait();
+    compute({.tokens = step.tokens, .spans = step.spans, .outputs = out_.outputs()}, baggage);
     link_.send(next, message(Message::Step, link_)
                          .put_list(baggage.copies)
                          .put(baggage.wants_logits)
-                         .put(baggage.traffic.add(program_->traffic()))
+                         .put(baggage.traffic)
+                         .put_texts(baggage.failures)
                          .put_step(step)
                          .put_list(values)
                          .finish());
@@ -109,15 +102,28 @@ class Station {
     return std::ranges::equal_range(parts, link_.place().rank, {}, &Part::rank);
   }
 
-  void conclude(Step step, Baggage baggage) {
-    logits_.resize(baggage.wants_logits ? step.output_rows.size() * model_.vocabulary() : 0);
-    const Step::Output output = {model_.logits(), std::as_writable_bytes(std::span(logits_))};
+  std::span<const Token> compute(Step step, Baggage& baggage) {
+    std::vector<std::string> failures(baggage.failures.size());
     step.inputs = in_.inputs();
-    if (baggage.wants_logits) step.outputs = {&output, 1};
+    step.failures = failures;
     program_->submit(step);
     const std::span<const Token> sampled = program_->wait();
+    baggage.traffic.add(program_->traffic());
+    for (size_t span = 0; span < failures.size(); ++span) {
+      if (failures[span].empty() || !baggage.failures[span].empty()) continue;
+      baggage.failures[span] = fmt::format("rank {}: {}", link_.place().rank, failures[span]);
+    }
+    return sampled;
+  }
+
+  void conclude(Step step, Baggage& baggage) {
+    logits_.resize(baggage.wants_logits ? step.output_rows.size() * model_.vocabulary() : 0);
+    const Step::Output output = {model_.logits(), std::as_writable_bytes(std::span(logits_))};
+    if (baggage.wants_logits) step.outputs = {&output, 1};
+    const std::span<const Token> sampled = compute(step, baggage);
     link_.send(0, message(Message::Result, link_)
-                      .put(baggage.traffic.add(program_->traffic()))
+                      .put(baggage.traffic)
+                      .put_texts(baggage.failures)
                       .put_list(sampled)
                       .put_list(output.rows)
                       .finish());
@@ -136,22 +142,27 @@ class Ring final : public Program {
   Ring(Link& link, Station station) : link_(link), station_(std::move(station)) {}
 
   void submit(const Step& step) override {
-    station_.run(step, {copies_, !step.outputs.empty()});
+    station_.run(
+        step, {copies_, !step.outputs.empty(), {}, {step.failures.begin(), step.failures.end()}});
     copies_.clear();
-    logits_.push_back(step.outputs.empty() ? std::span<std::byte>() : step.outputs[0].rows);
+    flights_.push_back(
+        {step.outputs.empty() ? std::span<std::byte>() : step.outputs[0].rows, step.failures});
   }
 
   std::span<const Token> wait() override {
-    require(!logits_.empty(), "no step is in flight");
+    require(!flights_.empty(), "no step is in flight");
     cluster::Reader body = receive_on_rank_0(link_, Message::Result).body;
     traffic_ = body.get<ExpertTraffic>();
+    const std::vector<std::string> failures = body.get_texts();
     const std::span sampled = body.get_list<Token>();
     sampled_.assign(sampled.begin(), sampled.end());
     const std::span logits = body.get_list<std::byte>();
-    require(logits.size() == logits_.front().size(), "the last rank sent {} bytes instead of {}",
-            logits.size(), logits_.front().size());
-    std::ranges::copy(logits, logits_.front().begin());
-    logits_.pop_front();
+    const Flight& flight = flights_.front();
+    require(logits.size() == flight.logits.size() && failures.size() == flight.failures.size(),
+            "the last rank sent the result of another step");
+    std::ranges::copy(logits, flight.logits.begin());
+    std::ranges::copy(failures, flight.failures.begin());
+    flights_.pop_front();
     return sampled_;
   }
 
@@ -159,10 +170,16 @@ class Ring final : public Program {
   ExpertTraffic traffic() const override { return traffic_; }
 
  private:
+  /// Where a step's results go.
+  struct Flight {
+    std::span<std::byte> logits;
+    std::span<std::string> failures;
+  };
+
   Link& link_;
   Station station_;
-  std::vector<state::Copy> copies_;          ///< for the next step
-  std::deque<std::span<std::byte>> logits_;  ///< of the steps in flight
+  std::vector<state::Copy> copies_;  ///< for the next step
+  std::deque<Flight> flights_;
   std::vector<Token> sampled_;
   ExpertTraffic traffic_;
 };
@@ -193,7 +210,7 @@ std::vector<Site> gather_sites(Link& link, const gguf::File& file, const Site& o
   std::vector<Site> sites(link.place().ranks, own);
   for (size_t heard = 1; heard < sites.size(); ++heard) {
     Received hello = receive_on_rank_0(link, Message::Hello);
-    const std::string_view version = hello.text();
+    const std::string_view version = hello.body.get_text();
     require(version == kWireVersion,
             "rank {} runs Quern {}, and rank 0 runs {}; install one version", hello.rank,
             quote(version), quote(kWireVersion));

@@ -74,7 +74,7 @@ enum class Finish : uint8_t {
   TokenLimit,
   ContextFull,
   Cancelled,
-  Failed,  ///< nothing could be sampled, or the constraint or the device gave an error
+  Failed,  ///< nothing could be sampled, or the constraint, the file or the device gave an error
 };
 
 /// What the model made of one position of one sequence.

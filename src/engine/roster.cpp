@@ -61,6 +61,16 @@ Roster::Load Roster::load() const {
           limits_.capacity.pages - state_.unused(Pool::Full), state_.snapshots(), preemptions_};
 }
 
+void Roster::forget() {
+  for (size_t index = 0; index < sequences_.size(); ++index) {
+    const auto id = static_cast<SequenceId>(index);
+    state_.truncate(id, 0);
+    at(id).admitted = false;
+    if (std::ranges::count(running_, id) == 0) text(id).tokens.clear();
+  }
+  state_.forget();
+}
+
 bool Roster::answering(SequenceId id) const {
   return admitted(id) && cached(id) >= text(id).prompt() && unread(id) <= 1;
 }

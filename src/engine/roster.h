@@ -49,6 +49,8 @@ class Roster {
   void stop(SequenceId id, int keep);
   int cached(SequenceId id) const { return state_.length(id); }
   Load load() const;
+  /// Empties the whole cache. Running requests read their texts again.
+  void forget();
 
   Transcript& text(SequenceId id) { return at(id).text; }
   const Transcript& text(SequenceId id) const { return at(id).text; }

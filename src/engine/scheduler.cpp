@@ -4,6 +4,7 @@
 #include <cassert>
 #include <set>
 #include <tuple>
+#include <utility>
 
 namespace quern {
 
@@ -29,8 +30,10 @@ void Scheduler::stop(SequenceId id, int keep) {
 
 void Scheduler::drop_rows(SequenceId id) {
   for (Flight& flight : flights_) {
-    for (Row& row : flight.rows) {
-      if (row.id == id) row.id.reset();
+    for (std::vector<Row>* rows : {&flight.rows, &flight.spans}) {
+      for (Row& row : *rows) {
+        if (row.id == id) row.id.reset();
+      }
     }
   }
 }
@@ -40,6 +43,7 @@ std::optional<Scheduler::Batch> Scheduler::next() {
   if (in_flight_ == 0) oldest_ = 0;
   Flight& flight = flights_[(oldest_ + in_flight_) % flights_.size()];
   flight.rows.clear();
+  flight.spans.clear();
   flight.reads = false;
   // Copies stay until a step has taken them.
   if (!spans_.empty()) copies_.clear();
@@ -136,6 +140,7 @@ void Scheduler::add_span(const Roster::Share& share, Flight& flight) {
   Transcript& text = roster_.text(share.id);
   flight.reads |= !roster_.answering(share.id);
   const int first = spans_.emplace_back(roster_.commit(share)).first_position;
+  flight.spans.push_back({share.id, first});
   for (int position = first; position < first + share.tokens; ++position) {
     tokens_.push_back(text.tokens[position]);
     if (position < text.next_output) continue;
@@ -146,7 +151,9 @@ void Scheduler::add_span(const Roster::Share& share, Flight& flight) {
 }
 
 Step Scheduler::make_step(Flight& flight) {
-  Step step = {.tokens = tokens_, .spans = spans_, .output_rows = output_rows_};
+  flight.failures.assign(spans_.size(), {});
+  Step step = {
+      .tokens = tokens_, .spans = spans_, .output_rows = output_rows_, .failures = flight.failures};
   bool wants_logits = false;
   for (const Row& row : flight.rows) {
     const Transcript& text = transcript(*row.id);
@@ -163,11 +170,15 @@ Step Scheduler::make_step(Flight& flight) {
 
 std::span<const Event> Scheduler::complete(std::span<const Token> sampled) {
   assert(in_flight_ > 0);
-  const Flight& flight = flights_[oldest_];
+  events_.clear();
+  if (fail_spans(flights_[oldest_])) start_over();
+  settle(flights_[oldest_], sampled);
   oldest_ = (oldest_ + 1) % flights_.size();
   --in_flight_;
+  return events_;
+}
 
-  events_.clear();
+void Scheduler::settle(const Flight& flight, std::span<const Token> sampled) {
   for (size_t row = 0; row < flight.rows.size(); ++row) {
     const auto [id, position] = flight.rows[row];
     if (!id) continue;
@@ -179,7 +190,33 @@ std::span<const Event> Scheduler::complete(std::span<const Token> sampled) {
     text.settle(event, row < sampled.size() ? sampled[row] : kNoToken);
     if (event.finish) stop(*id);
   }
-  return events_;
+}
+
+// Returns whether any span has failed, even one whose request has ended.
+bool Scheduler::fail_spans(const Flight& flight) {
+  bool any = false;
+  for (size_t span = 0; span < flight.spans.size(); ++span) {
+    if (flight.failures[span].empty()) continue;
+    any = true;
+    const auto [id, position] = flight.spans[span];
+    if (!id) continue;
+    events_.push_back({*id, position, kNoToken, {}, Finish::Failed, flight.failures[span]});
+    stop(*id);
+  }
+  return any;
+}
+
+// A span's pages are shared as soon as its step is handed out, so a wrong one may have spread to
+// any sequence. The steps in flight are void, and nothing in the cache is trusted.
+void Scheduler::start_over() {
+  for (int age = 0; age < in_flight_; ++age) {
+    Flight& flight = flights_[(oldest_ + age) % flights_.size()];
+    for (const auto& [id, position] : std::exchange(flight.rows, {})) {
+      if (id) roster_.text(*id).take_back(position);
+    }
+    flight.spans.clear();
+  }
+  roster_.forget();
 }
 
 }  // namespace quern

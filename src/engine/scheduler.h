@@ -55,6 +55,7 @@ class Scheduler {
   /// The next step, unless there is no work, or an earlier step must be completed first.
   std::optional<Batch> next();
   /// Takes the result of the oldest step. The events stay valid until `next` or `complete`.
+  /// Requests that the step has failures for end with them, and all others read their texts again.
   std::span<const Event> complete(std::span<const Token> sampled);
   int in_flight() const { return in_flight_; }
 
@@ -66,6 +67,8 @@ class Scheduler {
   /// A step that has been handed out and not completed.
   struct Flight {
     std::vector<Row> rows;
+    std::vector<Row> spans;  ///< the first row of each; none if the step is void
+    std::vector<std::string> failures;
     std::vector<float> logits;
     bool reads = false;  ///< a prompt, or an answer for the second time
   };
@@ -77,6 +80,9 @@ class Scheduler {
   std::vector<Roster::Share> share_out() const;
   void add_span(const Roster::Share& share, Flight& flight);
   Step make_step(Flight& flight);
+  void settle(const Flight& flight, std::span<const Token> sampled);
+  bool fail_spans(const Flight& flight);
+  void start_over();
 
   Limits limits_;
   Roster roster_;

@@ -112,9 +112,10 @@ std::span<const float> LogitReader::next() {
   if (rows_left_ <= 0) return {};
   --rows_left_;
   while (events_.empty()) events_ = engine_.advance();
-  const std::span<const float> row = events_.front().logits;
+  const Event& event = events_.front();
+  require(event.finish != Finish::Failed, "{}", event.error);
   events_ = events_.subspan(1);
-  return row;
+  return event.logits;
 }
 
 LoadOptions perplexity_options(LoadOptions options) {

@@ -40,6 +40,11 @@ Sampling Transcript::hand_out(int row) {
           request.biases};
 }
 
+void Transcript::take_back(int position) {
+  next_output = std::min(next_output, position);
+  tokens.resize(std::max(prompt(), next_output + 1));
+}
+
 void Transcript::settle(Event& event, Token sampled) {
   const bool samples = samples_at(event.position);
   if (samples) {

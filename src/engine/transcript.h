@@ -28,6 +28,8 @@ struct Transcript {
 
   /// Counts `next_output` as handed out in output row `row`, and says how to sample there.
   Sampling hand_out(int row);
+  /// Undoes `hand_out` for `position` and all after it.
+  void take_back(int position);
   /// Takes what was sampled at the event's position, and fills in its token and its finish.
   void settle(Event& event, Token sampled);
 

@@ -102,6 +102,8 @@ void check_step(const Plan& plan, const Capacity& capacity, const Step& step) {
     previous = row;
   }
   check_sampling(plan, step);
+  require(step.failures.empty() || step.failures.size() == step.spans.size(),
+          "a step has {} spans, and room for {} failures", step.spans.size(), step.failures.size());
   require(step.inputs.size() == plan.inputs.size(), "a step brings {} of the plan's {} inputs",
           step.inputs.size(), plan.inputs.size());
   check_transfers(plan, step, step.inputs, plan.inputs);

@@ -1,6 +1,7 @@
 #include "plan/residency.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 #include "base/report.h"
@@ -63,11 +64,14 @@ float Residency::gain(int expert) const {
 std::optional<int> Residency::admit(int expert) {
   const std::optional<int> place = weakest_place();
   if (!place || worth(expert) <= claim_on(*place)) return std::nullopt;
-  int& holder = holders_[*place];
-  if (holder >= 0) experts_[holder].place = -1;
-  holder = expert;
+  if (holders_[*place] >= 0) expel(holders_[*place]);
+  holders_[*place] = expert;
   experts_[expert].place = *place;
   return place;
+}
+
+void Residency::expel(int expert) {
+  if (const int place = std::exchange(experts_[expert].place, -1); place >= 0) holders_[place] = -1;
 }
 
 ExpertRoom divide_room(std::span<const ExpertLayer> layers, int64_t bytes) {

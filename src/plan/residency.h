@@ -25,6 +25,8 @@ class Residency {
   float gain(int expert) const;
   /// Gives a place to an expert that has none, if that is a gain.
   std::optional<int> admit(int expert);
+  /// Empties an expert's place, if it has one.
+  void expel(int expert);
 
  private:
   struct Expert {

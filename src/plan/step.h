@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <span>
+#include <string>
 
 #include "base/numbers.h"
 #include "plan/operations.h"
@@ -62,6 +63,9 @@ struct Step {
   std::span<const Sampling> sampling;  ///< one for each output row, or none to sample nothing
   std::span<const Input> inputs;       ///< one for each of the plan's inputs
   std::span<const Output> outputs;     ///< any of the plan's outputs, to be copied to the host
+  /// One for each span, and lent as the outputs are. A span that needs weights which cannot be read
+  /// gets the cause here, and its results and cache are wrong. With none, that error is thrown.
+  std::span<std::string> failures;
 };
 
 }  // namespace quern

@@ -109,6 +109,11 @@ int Manager::restore(SequenceId id, std::string_view scope, std::span<const Toke
   return known;
 }
 
+void Manager::forget() {
+  while (!prefixes_.empty()) evict(Pool::Full);
+  while (snapshots() > 0) evict(Pool::Slots);
+}
+
 void Manager::adopt(SequenceId id, Holding holding) {
   for (const Pool pool : kPools) {
     for (const int32_t entry : holding.tables[pool].held()) pools_[pool].use(entry);

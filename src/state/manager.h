@@ -63,6 +63,8 @@ class Manager {
   /// Gives an empty sequence the longest start of `tokens` that every pool can restore in `scope`.
   /// Returns the longest that has full pages, which is where `tokens` part from all known texts.
   int restore(SequenceId id, std::string_view scope, std::span<const Token> tokens);
+  /// Forgets all that was remembered. Sequences keep what they hold.
+  void forget();
 
   int length(SequenceId id) const { return at(id).length; }
   std::span<const int32_t> held(SequenceId id, Pool pool) const {

@@ -31,6 +31,8 @@ class Prefixes {
   /// Forgets a leaf: the stalest with no users, or else any. There must be one.
   void evict(Entries& pool);
 
+  bool empty() const { return by_age_.empty(); }
+
  private:
   static constexpr int32_t kNoPage = -1;
 

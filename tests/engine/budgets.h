@@ -4,13 +4,19 @@
 
 namespace quern {
 
-/// `options` with a budget for the device that is short of so much of the model's weights.
+constexpr uint64_t kAmple = uint64_t{2} << 30;
+
+/// A budget that is short of so much of the weights of a part, which was fitted in `kAmple`.
+inline uint64_t short_of(double share, const Part& whole) {
+  return kAmple - (whole.room.bytes - whole.memory.total() + share * whole.memory.weights);
+}
+
+/// `options` with such a budget for the device.
 inline LoadOptions short_of(double share, const gguf::File& file, LoadOptions options) {
-  constexpr uint64_t kPlenty = uint64_t{2} << 30;
   uint64_t& budget = options.device.starts_with("cpu") ? options.memory : options.gpu_memory;
-  budget = kPlenty;
-  const Part whole = inspect(file, options).model.value_or(Facts::Runnable()).fit.parts.at(0);
-  budget -= whole.room.bytes - whole.memory.total() + share * whole.memory.weights;
+  budget = kAmple;
+  budget =
+      short_of(share, inspect(file, options).model.value_or(Facts::Runnable()).fit.parts.at(0));
   return options;
 }
 

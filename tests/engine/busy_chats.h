@@ -32,6 +32,9 @@ class BusyChats {
 
   const Engine& engine() const { return busy_; }
 
+  /// Requests may fail with this cause, and are then asked again. Some must.
+  void expect_failures(std::string cause) { cause_ = std::move(cause); }
+
   void run() {
     for (int i = 0; i < 6; ++i) ask(chats_.emplace_back(Sequence(busy_), some_tokens(kSystem)));
     while (!chats_.empty() && !testing::Test::HasFailure()) {
@@ -40,6 +43,7 @@ class BusyChats {
       chats_.remove_if([](const Chat& chat) { return chat.turns == kTurns; });
     }
     EXPECT_GT(cancels_, 0);
+    EXPECT_EQ(failures_ > 0, !cause_.empty());
     EXPECT_GT(system_hits_, 0);
     EXPECT_GT(history_hits_, 0);
     EXPECT_GT(busy_.load().preemptions, 0);
@@ -101,6 +105,10 @@ class BusyChats {
 
   void cancel(Chat& chat) {
     ++cancels_;
+    retry(chat);
+  }
+
+  static void retry(Chat& chat) {
     chat.taken = 0;
     chat.sequence.stop(0);
     chat.sequence.start(chat.request);
@@ -109,6 +117,11 @@ class BusyChats {
   void take(const Event& event) {
     Chat& chat = *std::ranges::find(chats_, event.sequence,
                                     [](const Chat& each) { return each.sequence.id(); });
+    if (event.finish == Finish::Failed) {
+      ASSERT_EQ(event.error, cause_);
+      ++failures_;
+      return retry(chat);
+    }
     const int reused = chat.sequence.transcript().reused.value_or(0);
     ASSERT_TRUE(row_of(event) == chat.expected.at(chat.taken++))
         << "position " << event.position << ", after " << reused << " from the cache";
@@ -127,6 +140,8 @@ class BusyChats {
   Engine busy_;
   std::list<Chat> chats_;
   std::mt19937 random_{1};
+  std::string cause_;
+  int failures_ = 0;
   int cancels_ = 0;
   int system_hits_ = 0;
   int history_hits_ = 0;

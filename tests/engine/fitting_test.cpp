@@ -2,15 +2,13 @@
 
 #include <gmock/gmock.h>
 
-#include "engine/budgets.h"
-#include "engine/busy_chats.h"
 #include "engine/chain.h"
 #include "engine/devices.h"
-#include "gguf/writer.h"
+#include "engine/failing_disk.h"
+#include "engine/tokens.h"
 #include "plan/stage.h"
 #include "support/errors.h"
 #include "support/notes.h"
-#include "support/temp_dir.h"
 
 namespace quern {
 namespace {
@@ -134,33 +132,6 @@ TEST(Fitting, ASharedCacheDoesNotPushWeightsOut) {
   EXPECT_LE(fit(8 * kGiB).parts[0].memory.cache, 2 * kGiB + 8 * kGiB / 16 + (4 << 20));
 }
 
-const TinyModel kManyExperts = {"qwen3moe", 16, Format::Q8_0, 3, 64, 2, 1, 32, 64};
-
-TEST(ExpertsInTheFile, GiveTheSameBitsInBusyChats) {
-  const TempDir folder;
-  gguf::write(folder.path() / "model.gguf", kManyExperts.file());
-  const gguf::File file = gguf::open(folder.path() / "model.gguf");
-  BusyChats chats(file, "cpu",
-                  [&](const LoadOptions& options) { return short_of(0.4, file, options); });
-  chats.run();
-  const ExpertTraffic traffic = chats.engine().traffic();
-  EXPECT_GT(traffic.hits, 0);
-  EXPECT_LT(traffic.hits, traffic.uses);
-}
-
-TEST(ExpertsInTheFile, FailTheWorkIfTheyCannotBeRead) {
-  const TempDir folder;
-  const std::filesystem::path path = folder.path() / "model.gguf";
-  gguf::write(path, kManyExperts.file());
-  const gguf::File file = gguf::open(path);
-  Engine engine(file, short_of(0.4, file, {.device = "cpu", .context = 64}));
-  std::filesystem::resize_file(path, 100);
-  Sequence sequence(engine);
-  sequence.start({.prompt = some_tokens(5)});
-  EXPECT_THAT([&] { engine.advance(); }, refuses("model.gguf\" ends early"));
-  EXPECT_THAT([&] { engine.advance(); }, refuses("load the model again"));
-}
-
 // A CPU stands in for the GPU.
 TEST(Chain, GivesTheBitsOfOneDeviceAtEveryCut) {
   const models::Model model = models::describe(TinyModel{"gemma4", 4, Format::Q8_0, 5}.file());
@@ -191,6 +162,24 @@ TEST(Chain, GivesTheBitsOfOneDeviceAtEveryCut) {
   }
   // The last layer reads the cache of layer 2.
   EXPECT_THAT(cuts, ElementsAre(0, 1, 2));
+}
+
+TEST(Chain, PassesOnTheFailuresOfItsFirstPart) {
+  FailingDisk disk;
+  const models::Model model = models::describe(disk.file);
+  const Part::Cut cut = {model.layer_starts.at(1)};
+  Part front = {.end = cut, .experts_outside = 1};
+  front.memory.expert_cache = 1 << 20;
+  const std::vector<Part> parts = {front, {.first = cut, .end = {model.plan.operations.size()}}};
+  const auto device = open_device("cpu", 1);
+  const auto program = compile_parts(model.plan, parts, 0, {}, *device, 1, {});
+  disk.fail_one_in(1);
+  std::array<std::string, 1> failures;
+  const std::array pages = {0};
+  program->submit(
+      {.tokens = some_tokens(1), .spans = {{{.tokens = 1, .pages = pages}}}, .failures = failures});
+  program->wait();
+  EXPECT_THAT(failures, ElementsAre("a bad sector"));
 }
 
 }  // namespace

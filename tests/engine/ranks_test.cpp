@@ -9,7 +9,9 @@
 #include <thread>
 
 #include "cluster/wire.h"
+#include "engine/budgets.h"
 #include "engine/busy_chats.h"
+#include "engine/failing_disk.h"
 #include "support/errors.h"
 
 namespace quern {
@@ -96,6 +98,24 @@ TEST(Ranks, GiveTheBitsOfOneProcessInBusyChats) {
     ThreadJob job(std::vector(ranks - 1, file));
     BusyChats chats(file, "cpu", [&](const LoadOptions& options) { return job.led(options); });
     EXPECT_EQ(chats.engine().fit().parts.size(), ranks);
+    chats.run();
+  }
+}
+
+TEST(Ranks, GoOnAfterAReadFailsOnOneOfThem) {
+  FailingDisk disk(9);
+  uint64_t memory = kAmple;
+  // The first round finds out what the middle rank needs.
+  for (const bool cramped : {false, true}) {
+    ThreadJob job({disk.file, disk.file}, {.device = "cpu", .threads = 1, .memory = memory});
+    BusyChats chats(disk.file, "cpu", [&](LoadOptions options) {
+      options.memory = memory;
+      return job.led(options);
+    });
+    memory = short_of(0.2, chats.engine().fit().parts.at(1));
+    if (!cramped) continue;
+    disk.fail_one_in(500, "blk.4.");
+    chats.expect_failures("rank 1: a bad sector");
     chats.run();
   }
 }

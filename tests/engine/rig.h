@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <deque>
+#include <functional>
 
 #include "base/error.h"
 #include "engine/scheduler.h"
@@ -117,6 +118,8 @@ class Rig {
   }
 
  private:
+  static constexpr Token kSpoiled = 5000;
+
   Token& cell(const Span& span, Pool pool, int position) {
     return memory_[pool][span.pages_in(pool)[position / kPageTokens]][position % kPageTokens];
   }
@@ -126,6 +129,7 @@ class Rig {
     Tokens history;
     Token& slot = memory_[Pool::Slots][span.slot][0];
     Token digest = 0;
+    bool spoiled = false;
     for (int at = 0; at < span.first_position + span.tokens; ++at) {
       const bool writes = at >= span.first_position;
       if (writes) {
@@ -135,6 +139,8 @@ class Rig {
       }
       history.push_back(cell(span, Pool::Full, at));
       digest = static_cast<Token>(mix(digest, history.back()));
+      spoiled |= history.back() == kSpoiled;
+      if (spoiled) continue;  // its answer will be wrong, which is for the tests to notice
       if (retention_.recurrent && at + 1 == span.first_position)
         require(slot == digest, "a wrong slot");
       if (retention_.window > 0 && at > span.first_position - retention_.window) {
@@ -144,6 +150,11 @@ class Rig {
     }
     slot = digest;
     return history;
+  }
+
+  void spoil(const Span& span, std::string& failure) {
+    failure = "a bad sector";
+    cell(span, Pool::Full, span.first_position) = kSpoiled;
   }
 
   void submit(const Scheduler::Batch& batch) {
@@ -157,6 +168,7 @@ class Rig {
     for (const Span& span : step.spans) {
       steps.back().push_back(span.tokens);
       const Tokens history = store(span, step.tokens.subspan(row));
+      if (fails && fails()) spoil(span, step.failures[&span - step.spans.data()]);
       row += span.tokens;
       if (sampled.size() == step.sampling.size() || step.output_rows[sampled.size()] >= row)
         continue;
@@ -181,6 +193,7 @@ class Rig {
 
  public:
   Scheduler scheduler;
+  std::function<bool()> fails;          ///< asked for each span, if set
   std::vector<std::vector<int>> steps;  ///< the tokens of each span of each step
   int fed_unseen = 0;                   ///< tokens that were fed before the host saw them
 };

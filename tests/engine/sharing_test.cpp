@@ -90,7 +90,8 @@ Request some_request(const std::vector<Tokens>& texts, std::mt19937& random) {
           .boundaries = {30, static_cast<int>(random() % kContext)}};
 }
 
-void run_crowd(int step_tokens, const RigOptions& options) {
+/// One span in so many fails, unless that is 0.
+void run_crowd(int step_tokens, const RigOptions& options, int spans_to_a_failure = 0) {
   constexpr int kSequences = 6;
   struct Client {
     Tokens text;
@@ -102,6 +103,8 @@ void run_crowd(int step_tokens, const RigOptions& options) {
   std::map<SequenceId, Client> clients;
   int finished = 0;
   int reused = 0;
+  int failed = 0;
+  if (spans_to_a_failure > 0) rig.fails = [&] { return random() % spans_to_a_failure == 0; };
   for (int turn = 0; turn < 4000 || !clients.empty(); ++turn) {
     ASSERT_LT(turn, 8000) << "some request never ends";
     if (turn < 4000 && clients.size() < kSequences && random() % 4 == 0) {
@@ -121,6 +124,10 @@ void run_crowd(int step_tokens, const RigOptions& options) {
       Client& client = clients.at(event.sequence);
       if (event.token != kNoToken) client.text.push_back(event.token);
       if (!event.finish) continue;
+      if (event.error == "a bad sector") {
+        ++failed;
+        client.expected.resize(client.text.size());
+      }
       ASSERT_EQ(client.text, client.expected) << "turn " << turn;
       texts[random() % texts.size()] = client.text;
       reused += rig.scheduler.transcript(event.sequence).reused > 0;
@@ -129,7 +136,8 @@ void run_crowd(int step_tokens, const RigOptions& options) {
       ++finished;
     }
   }
-  EXPECT_GT(finished, 20);
+  EXPECT_GT(finished - failed, 20);
+  EXPECT_EQ(failed > 0, spans_to_a_failure > 0);
   EXPECT_GT(reused, 5);
   EXPECT_GT(rig.scheduler.load().preemptions, 0);
   EXPECT_EQ(rig.scheduler.load().pages_in_use, 0);
@@ -144,6 +152,15 @@ TEST(Sharing, EachOfACrowdGetsItsSoloAnswerFromAnOverfullCache) {
                                  reuses_answers, step_tokens));
         run_crowd(step_tokens, {reuses_answers, pages, retention, 2, window_pages});
       }
+    }
+  }
+}
+
+TEST(Sharing, AFailedSpanSpoilsNoOtherAnswer) {
+  for (const state::Retention retention : kRetentions) {
+    for (const int micro_batches : {0, 3}) {
+      SCOPED_TRACE(fmt::format("{} {} {}", retention.window, retention.recurrent, micro_batches));
+      run_crowd(50, {micro_batches == 0, 8, retention, 2, 9, micro_batches}, 150);
     }
   }
 }

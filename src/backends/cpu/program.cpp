@@ -109,6 +109,13 @@ class CpuProgram final : public Program {
     return {rows(out), rows(residual.value), residual.scale, shares};
   }
 
+  void fail_span_of(int64_t token, const std::string& cause) const {
+    require(!step_->failures.empty(), "{}", cause);
+    size_t span = 0;
+    for (; token >= step_->spans[span].tokens; ++span) token -= step_->spans[span].tokens;
+    if (step_->failures[span].empty()) step_->failures[span] = cause;
+  }
+
   void reserve(const auto&) {}
   void reserve(const Linear& op) {
     targets_.reserve(op.projections.size());
@@ -203,8 +210,10 @@ class CpuProgram final : public Program {
   void run(const Experts& op) {
     const Choices choices = {rows<int32_t>(op.routing.ids), rows(op.routing.weights)};
     const Destination to = destination(op.out, op.residual);
-    if (stored_) return stored_->run(op, rows(op.in), choices, to);
-    products_.experts(rows(op.in), choices, matrices(op.weights), to);
+    if (!stored_) return products_.experts(rows(op.in), choices, matrices(op.weights), to);
+    for (const auto& [row, cause] : stored_->run(op, rows(op.in), choices, to)) {
+      fail_span_of(plan_[op.in].rows == Value::Rows::Tokens ? row : step_->output_rows[row], cause);
+    }
   }
 
   void run(const RopeStore& op) {

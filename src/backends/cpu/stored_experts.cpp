@@ -1,5 +1,7 @@
 #include "backends/cpu/stored_experts.h"
 
+#include <mutex>
+
 #include "base/error.h"
 
 namespace quern::cpu {
@@ -33,11 +35,11 @@ StoredExperts::StoredExperts(const Plan& plan, const Capacity& capacity, Product
   }
 }
 
-void StoredExperts::run(const Experts& op, Rows<const float> in, const Choices& choices,
-                        const Destination& destination) {
-  // A read that fails leaves a place with only part of its expert.
-  require(!std::exchange(damaged_, true), "an expert could not be read; load the model again");
-  auto& [experts, residency, places] = layers_.at(&op);
+std::map<int64_t, std::string> StoredExperts::run(const Experts& op, Rows<const float> in,
+                                                  const Choices& choices,
+                                                  const Destination& destination) {
+  Layer& layer = layers_.at(&op);
+  auto& [experts, residency, places] = layer;
   const ExpertLayer size = experts->size();
   used_.assign(choices.ids.all().begin(), choices.ids.all().end());
   std::erase_if(used_, [&](int id) { return id < 0 || id >= size.experts; });
@@ -55,7 +57,7 @@ void StoredExperts::run(const Experts& op, Rows<const float> in, const Choices& 
     } else {
       const std::optional<int> place = residency.admit(expert);
       if (!place && in_transit + size.bytes > transit_bytes_) {
-        run_wave(*experts, in, choices.ids, results);
+        run_wave(layer, in, choices.ids, results);
         in_transit = 0;
       }
       experts->home(expert) = place ? places + *place * size.bytes : memory_.data() + in_transit;
@@ -64,17 +66,33 @@ void StoredExperts::run(const Experts& op, Rows<const float> in, const Choices& 
     }
     wave_.push_back(expert);
   }
-  run_wave(*experts, in, choices.ids, results);
+  run_wave(layer, in, choices.ids, results);
   products_.mix(results, choices, size.experts, destination);
-  damaged_ = false;
+
+  std::map<int64_t, std::string> wrong;
+  for (const auto& [expert, cause] : std::exchange(unreadable_, {})) {
+    for (int64_t row = 0; row < choices.ids.count; ++row) {
+      if (std::ranges::count(choices.ids[row], expert) > 0) wrong.emplace(row, cause);
+    }
+  }
+  return wrong;
 }
 
-void StoredExperts::run_wave(LooseExperts& experts, Rows<const float> in, Rows<const int32_t> ids,
+void StoredExperts::run_wave(Layer& layer, Rows<const float> in, Rows<const int32_t> ids,
                              Rows<> out) {
+  const LooseExperts& experts = *layer.experts;
   constexpr int kMatrices = LooseExperts::kMatrices;
+  std::mutex mutex;
   pool_.for_each(missing_.size() * kMatrices, [&](int64_t task, int thread) {
-    experts.load(missing_[task / kMatrices], task % kMatrices, LooseExperts::Reading::Direct,
-                 scratch_[thread]);
+    const int expert = missing_[task / kMatrices];
+    try {
+      experts.load(expert, task % kMatrices, LooseExperts::Reading::Direct, scratch_[thread]);
+    } catch (const Error& error) {
+      const std::scoped_lock lock(mutex);
+      unreadable_.emplace(expert, error.what());
+      layer.residency.expel(expert);
+      std::erase(wave_, expert);
+    }
   });
   traffic_.bytes_moved += missing_.size() * experts.size().bytes;
 

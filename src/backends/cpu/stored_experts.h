@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <map>
+#include <string>
 
 #include "backends/cpu/loose_experts.h"
 #include "plan/backend.h"
@@ -14,9 +15,11 @@ class StoredExperts {
   /// All of these must outlive it. The cache takes `capacity.expert_bytes`.
   StoredExperts(const Plan& plan, const Capacity& capacity, Products& products, ThreadPool& pool);
 
-  /// As `Products::experts`, with the same bits.
-  void run(const Experts& op, Rows<const float> in, const Choices& choices,
-           const Destination& destination);
+  /// As `Products::experts`, with the same bits. Returns the rows that are wrong because one of
+  /// their experts could not be read, with the cause.
+  [[nodiscard]] std::map<int64_t, std::string> run(const Experts& op, Rows<const float> in,
+                                                   const Choices& choices,
+                                                   const Destination& destination);
   const ExpertTraffic& traffic() const { return traffic_; }
 
  private:
@@ -27,7 +30,7 @@ class StoredExperts {
   };
 
   /// Reads what `missing_` lists, and multiplies the slots of the experts in `wave_`.
-  void run_wave(LooseExperts& experts, Rows<const float> in, Rows<const int32_t> ids, Rows<> out);
+  void run_wave(Layer& layer, Rows<const float> in, Rows<const int32_t> ids, Rows<> out);
 
   Products& products_;
   ThreadPool& pool_;
@@ -41,8 +44,8 @@ class StoredExperts {
   std::vector<int> wave_;
   std::vector<int> missing_;
   std::vector<int32_t> wave_ids_;
+  std::map<int, std::string> unreadable_;  ///< in this run, with the causes
   ExpertTraffic traffic_;
-  bool damaged_ = false;
 };
 
 }  // namespace quern::cpu
