@@ -32,6 +32,17 @@ void deliver(const float* __restrict product, int64_t token, int64_t strip, int6
   }
 }
 
+/// Delivers a strip of the weighted sum of a token's slots. `result_of(slot)` is empty for a slot
+/// that names no expert.
+void deliver_sum(const RowKernels& kernels, const Choices& choices, int64_t token, int64_t strip,
+                 const Destination& to, const auto& result_of) {
+  alignas(kLine) float sum[kStripRows] = {};
+  for (int64_t slot = 0; slot < choices.ids.width; ++slot) {
+    kernels.accumulate(result_of(slot), choices.weights[token][slot], sum);
+  }
+  deliver(sum, token, strip, to.out.width, to);
+}
+
 /// Calls `body(item, strip)`. Each thread starts with the same strips, whatever the items are.
 void for_each_own_strip(ThreadPool& pool, const Matrix& matrix, auto items, const auto& body) {
   pool.for_each(pool.size() * items.size(), [&](int64_t task, int) {
@@ -153,14 +164,11 @@ void Products::mix(Rows<const float> results, const Choices& choices, int expert
   for_each_row(pool_, choices.ids.count * strips, slots * kStripRows, [&](int64_t index) {
     const int64_t token = index / strips;
     const int64_t strip = index % strips;
-    alignas(kLine) float sum[kStripRows] = {};
-    for (int64_t slot = 0; slot < slots; ++slot) {
-      if (choices.ids[token][slot] < 0 || choices.ids[token][slot] >= experts) continue;
-      kernels_.rows.accumulate(
-          results[token * slots + slot].subspan(strip * kStripRows, rows_in(strip, results.width)),
-          choices.weights[token][slot], sum);
-    }
-    deliver(sum, token, strip, results.width, destination);
+    deliver_sum(kernels_.rows, choices, token, strip, destination, [&](int64_t slot) {
+      const bool named = choices.ids[token][slot] >= 0 && choices.ids[token][slot] < experts;
+      return results[token * slots + slot].subspan(strip * kStripRows,
+                                                   named ? rows_in(strip, results.width) : 0);
+    });
   });
 }
 
@@ -234,13 +242,10 @@ void Products::combine(int64_t first_strip, int64_t count, const Choices& choice
     const int64_t token = index % tokens;
     const Rows<> results = {results_.data<float>() + strip * grouping_.places() * kStripRows,
                             grouping_.places(), kStripRows};
-    alignas(kLine) float sum[kStripRows] = {};
-    for (int64_t slot = 0; slot < slots; ++slot) {
+    deliver_sum(kernels_.rows, choices, token, first_strip + strip, destination, [&](int64_t slot) {
       const int place = grouping_.places_of_slots()[token * slots + slot];
-      if (place == Grouping::kNoPlace) continue;
-      kernels_.rows.accumulate(results[place], choices.weights[token][slot], sum);
-    }
-    deliver(sum, token, first_strip + strip, destination.out.width, destination);
+      return place == Grouping::kNoPlace ? std::span<float>() : results[place];
+    });
   });
 }
 
