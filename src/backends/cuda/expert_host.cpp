@@ -1,6 +1,7 @@
 #include "backends/cuda/expert_host.h"
 
 #include "backends/cpu/tiers.h"
+#include "backends/cuda/step_table.h"
 #include "base/stopwatch.h"
 
 namespace quern::cuda {
@@ -81,11 +82,11 @@ void ExpertHost::pin(T*& owner, int64_t count) {
   std::uninitialized_value_construct_n(owner, count);
 }
 
-// The graphs go up to 64 tokens, and cannot hold a stream of experts.
+// A graph cannot hold a stream of experts.
 int ExpertHost::most_asked(const Experts& op) const {
   constexpr int kSlotsEach = 8;
   const auto experts = static_cast<int>(plan_[op.weights.gate].shape.groups);
-  return std::clamp(kSlotsEach * experts / plan_[op.routing.ids].width, 64, 256);
+  return std::clamp(kSlotsEach * experts / plan_[op.routing.ids].width, kMostGraphed, 256);
 }
 
 std::optional<Rows> ExpertHost::guesses(const Layer& layer, int tokens) const {

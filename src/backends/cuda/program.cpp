@@ -8,10 +8,6 @@
 namespace quern::cuda {
 namespace {
 
-/// Steps of up to so many generated tokens are graphs. Larger ones are long enough to hide their
-/// launches.
-constexpr int kMostGraphed = 64;
-
 class CudaProgram final : public Program {
  public:
   CudaProgram(Plan plan, const Capacity& capacity, const Gpu& gpu, Loaders& loaders,

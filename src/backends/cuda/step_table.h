@@ -10,6 +10,10 @@
 
 namespace quern::cuda {
 
+/// Steps of up to so many generated tokens are graphs. Larger ones are long enough to hide their
+/// launches.
+constexpr int kMostGraphed = 64;
+
 /// One pass through the plan. On the device, a step's generated tokens come first and have one
 /// pass, and its prompt tokens follow and have another.
 struct Pass {
