@@ -1,5 +1,6 @@
 #include "base/thread_pool.h"
 
+#include <algorithm>
 #include <chrono>
 #include <system_error>
 #include <utility>
@@ -12,6 +13,10 @@ namespace {
 
 // Longer than the gap between two steps of a model, and too short to show as load.
 constexpr auto kSpinTime = std::chrono::milliseconds(2);
+
+// To claim tasks stalls a stream of reads, so several are claimed at once, but for a share's last.
+constexpr int64_t kMostClaimed = 16;
+constexpr int64_t kClaimsAhead = 4;
 
 /// Spins until `ready()`, or gives up. It yields now and then, in case the thread that it waits
 /// for needs this core.
@@ -85,9 +90,12 @@ void ThreadPool::work(int thread) {
   try {
     for (int i = 0; i < size(); ++i) {
       Share& share = shares_[(thread + i) % size()];
-      while (share.next.load(std::memory_order_relaxed) < share.end) {
-        const int64_t task = share.next.fetch_add(1, std::memory_order_relaxed);
-        if (task < share.end) call_(body_, task, thread);
+      for (int64_t left; (left = share.end - share.next.load(std::memory_order_relaxed)) > 0;) {
+        const int64_t count = std::clamp<int64_t>(left / kClaimsAhead, 1, kMostClaimed);
+        const int64_t first = share.next.fetch_add(count, std::memory_order_relaxed);
+        for (int64_t task = first; task < std::min(first + count, share.end); ++task) {
+          call_(body_, task, thread);
+        }
       }
     }
   } catch (...) {

@@ -44,6 +44,18 @@ void penalize(std::span<float> scores, const Sampling& sampling, std::span<const
   }
 }
 
+/// The first token from `token` on whose score is above `least`, or the end.
+Token first_above(std::span<const float> scores, Token token, float least) {
+  constexpr int kAtOnce = 32;  // a loop of a fixed length with no exit is vectorized
+  for (; token + kAtOnce <= scores.size(); token += kAtOnce) {
+    int above = 0;
+    for (int i = 0; i < kAtOnce; ++i) above += scores[token + i] > least;
+    if (above > 0) break;
+  }
+  while (token < scores.size() && scores[token] <= least) ++token;
+  return token;
+}
+
 /// The `count` best that have not dropped out, in no order.
 std::span<Candidate> best_of(std::span<const float> scores, size_t count, Candidate* heap) {
   size_t size = 0;
@@ -53,13 +65,11 @@ std::span<Candidate> best_of(std::span<const float> scores, size_t count, Candid
   }
   if (token == scores.size()) return {heap, size};
   std::make_heap(heap, heap + size, kBetter);
-  for (float worst = heap[0].score; token < scores.size(); ++token) {
-    if (scores[token] <= worst) [[likely]]
-      continue;
+  while ((token = first_above(scores, token, heap[0].score)) < scores.size()) {
     std::pop_heap(heap, heap + size, kBetter);
     heap[size - 1] = {scores[token], token};
     std::push_heap(heap, heap + size, kBetter);
-    worst = heap[0].score;
+    ++token;
   }
   return {heap, size};
 }
