@@ -14,8 +14,7 @@ namespace {
 // Longer than the gap between two steps of a model, and too short to show as load.
 constexpr auto kSpinTime = std::chrono::milliseconds(2);
 
-// To claim tasks stalls a stream of reads, so several are claimed at once, but for a share's last.
-constexpr int64_t kMostClaimed = 16;
+// A claim leaves most of a share for others, so that threads end together.
 constexpr int64_t kClaimsAhead = 4;
 
 /// Spins until `ready()`, or gives up. It yields now and then, in case the thread that it waits
@@ -65,13 +64,14 @@ void ThreadPool::stop() {
   for (std::thread& thread : threads_) thread.join();
 }
 
-void ThreadPool::run(int64_t tasks, const void* body, Call call) {
+void ThreadPool::run(int64_t tasks, int most_claimed, const void* body, Call call) {
   if (tasks <= 1 || size() == 1) {
     for (int64_t task = 0; task < tasks; ++task) call(body, task, 0);
     return;
   }
   body_ = body;
   call_ = call;
+  most_claimed_ = most_claimed;
   for (int thread = 0; thread < size(); ++thread) {
     shares_[thread].next.store(tasks * thread / size(), std::memory_order_relaxed);
     shares_[thread].end = tasks * (thread + 1) / size();
@@ -91,7 +91,7 @@ void ThreadPool::work(int thread) {
     for (int i = 0; i < size(); ++i) {
       Share& share = shares_[(thread + i) % size()];
       for (int64_t left; (left = share.end - share.next.load(std::memory_order_relaxed)) > 0;) {
-        const int64_t count = std::clamp<int64_t>(left / kClaimsAhead, 1, kMostClaimed);
+        const int64_t count = std::clamp<int64_t>(left / kClaimsAhead, 1, most_claimed_);
         const int64_t first = share.next.fetch_add(count, std::memory_order_relaxed);
         for (int64_t task = first; task < std::min(first + count, share.end); ++task) {
           call_(body_, task, thread);

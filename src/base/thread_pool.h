@@ -27,9 +27,10 @@ class ThreadPool {
 
   /// Calls `body(task, thread)` for each task below `tasks`, with `thread` below `size()` and 0 for
   /// the caller. Allocates nothing. Rethrows the first exception, once all threads have stopped.
+  /// A thread takes up to `most_claimed` tasks at once, which suits those that are short and alike.
   template <typename Body>
-  void for_each(int64_t tasks, const Body& body) {
-    run(tasks, &body, [](const void* erased, int64_t task, int thread) {
+  void for_each(int64_t tasks, const Body& body, int most_claimed = 1) {
+    run(tasks, most_claimed, &body, [](const void* erased, int64_t task, int thread) {
       (*static_cast<const Body*>(erased))(task, thread);
     });
   }
@@ -42,7 +43,7 @@ class ThreadPool {
     int64_t end = 0;
   };
 
-  void run(int64_t tasks, const void* body, Call call);
+  void run(int64_t tasks, int most_claimed, const void* body, Call call);
   void work(int thread);
   void serve(int thread);
   void stop();
@@ -50,6 +51,7 @@ class ThreadPool {
   std::vector<Share> shares_;
   const void* body_ = nullptr;
   Call call_ = nullptr;
+  int most_claimed_ = 1;
   std::atomic<bool> stopping_ = false;
   // Odd while a job is open. A thread that comes late skips the job, and nobody waits for it.
   alignas(128) std::atomic<uint32_t> epoch_ = 0;

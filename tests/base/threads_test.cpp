@@ -16,8 +16,11 @@ TEST(ThreadPool, RunsEveryTaskOnce) {
     ThreadPool pool(threads);
     for (int tasks = 0; tasks < 300; ++tasks) {
       std::vector<int> runs(tasks);
-      pool.for_each(tasks, [&](int64_t task, int thread) { runs[task] += thread < threads; });
+      const auto count = [&](int64_t task, int thread) { runs[task] += thread < threads; };
+      pool.for_each(tasks, count);
       ASSERT_THAT(runs, testing::Each(1));
+      pool.for_each(tasks, count, 16);
+      ASSERT_THAT(runs, testing::Each(2));
     }
   }
 }

@@ -43,6 +43,18 @@ void deliver_sum(const RowKernels& kernels, const Choices& choices, int64_t toke
   deliver(sum, token, strip, to.out.width, to);
 }
 
+/// Calls `body(batch, strip)`.
+void for_each_strip(ThreadPool& pool, std::span<const Batch> batches, int64_t strips,
+                    const auto& body) {
+  // One token's strip is so short that to claim each alone would hold up the stream of weights.
+  constexpr int kShortStripsClaimed = 16;
+  const bool brief = std::ranges::all_of(batches, [](Batch batch) { return batch.count == 1; });
+  pool.for_each(
+      batches.size() * strips,
+      [&](int64_t task, int) { body(batches[task / strips], task % strips); },
+      brief ? kShortStripsClaimed : 1);
+}
+
 /// Calls `body(item, strip)`. Each thread starts with the same strips, whatever the items are.
 void for_each_own_strip(ThreadPool& pool, const Matrix& matrix, auto items, const auto& body) {
   pool.for_each(pool.size() * items.size(), [&](int64_t task, int) {
@@ -118,9 +130,7 @@ void Products::experts(Rows<const float> in, const Choices& choices, const Gated
   const int64_t wave = std::max<int64_t>(kWaveBytes / kResultBytes / (places + 1), 1);
   for (int64_t first = 0; first < down.strips(); first += wave) {
     const int64_t strips = std::min(wave, down.strips() - first);
-    pool_.for_each(grouping_.batches().size() * strips, [&](int64_t task, int) {
-      const Batch batch = grouping_.batches()[task / strips];
-      const int64_t strip = task % strips;
+    for_each_strip(pool_, grouping_.batches(), strips, [&](Batch batch, int64_t strip) {
       float* out = results_.data<float>() + (strip * places + batch.first) * kStripRows;
       multiply(matrices.down, first + strip, batch, {}, out);
     });
@@ -195,9 +205,7 @@ void Products::project(Rows<const float> in, std::span<const Target> targets) {
     activations_.prepare(*target.affine.matrix);
     strips += target.affine.matrix->strips();
   }
-  pool_.for_each(grouping_.batches().size() * strips, [&](int64_t task, int) {
-    const Batch batch = grouping_.batches()[task / strips];
-    int64_t strip = task % strips;
+  for_each_strip(pool_, grouping_.batches(), strips, [&](Batch batch, int64_t strip) {
     const Target* target = targets.data();
     for (; strip >= target->affine.matrix->strips(); ++target) {
       strip -= target->affine.matrix->strips();
@@ -217,10 +225,7 @@ Rows<const float> Products::hidden(Rows<const float> in, const GatedMatrices& ma
   activations_.prepare(gate);
   activations_.prepare(*matrices.up.matrix);
   const Rows<> out = {hidden_.data<float>(), grouping_.places(), gate.shape().rows};
-  const int64_t strips = gate.strips();
-  pool_.for_each(grouping_.batches().size() * strips, [&](int64_t task, int) {
-    const Batch batch = grouping_.batches()[task / strips];
-    const int64_t strip = task % strips;
+  for_each_strip(pool_, grouping_.batches(), gate.strips(), [&](Batch batch, int64_t strip) {
     Tile gates;
     Tile ups;
     multiply(matrices.gate, strip, batch, grouping_.tokens(), gates.values[0]);
