@@ -161,6 +161,7 @@ TEST(Ranks, TellTheirFailuresOnRank0) {
   Sequence sequence(engine);
   sequence.start({.prompt = some_tokens(5)});
   EXPECT_THAT([&] { engine.advance(); }, refuses("rank 1: a message from another rank ends early"));
+  EXPECT_THAT([&] { engine.advance(); }, refuses("load the model again"));
 }
 
 }  // namespace
