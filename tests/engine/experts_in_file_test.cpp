@@ -6,8 +6,8 @@
 #include "engine/budgets.h"
 #include "engine/busy_chats.h"
 #include "engine/failing_disk.h"
+#include "engine/outcome.h"
 #include "engine/scoring.h"
-#include "engine/service.h"
 #include "gguf/writer.h"
 #include "support/errors.h"
 #include "support/temp_dir.h"
@@ -46,13 +46,8 @@ TEST_F(ExpertsInTheFile, GiveTheSameBitsThoughSomeReadsFail) {
 TEST_F(ExpertsInTheFile, FailAJobWhileTheFileIsShortAndServeTheNext) {
   const LoadOptions options = {.device = "cpu", .context = 64, .cache_tokens = 64};
   const auto answer = [](Service& service) {
-    Ticket ticket = service.submit({.request = {.prompt = some_tokens(5), .max_tokens = 8}});
-    std::vector<Token> tokens;
-    for (;;) {
-      const News news = ticket.take(std::chrono::seconds(1));
-      for (const Prediction& prediction : news.predictions) tokens.push_back(prediction.token);
-      if (news.finish) return std::pair(tokens, news.error);
-    }
+    const News news = outcome(service.submit({{.prompt = some_tokens(5), .max_tokens = 8}}));
+    return std::pair(tokens_of(news), news.error);
   };
   Service whole(disk_.file, options);
   Service service(gguf::open(path_), cramped(options));

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <future>
 
+#include "engine/outcome.h"
 #include "engine/tokens.h"
 #include "support/errors.h"
 
@@ -13,23 +14,6 @@ namespace {
 
 using namespace std::chrono_literals;
 using testing::HasSubstr;
-
-/// All the news of a job, to its end.
-News outcome(Ticket ticket) {
-  std::vector<Prediction> all;
-  for (;;) {
-    News news = ticket.take(1s);
-    all.insert(all.end(), news.predictions.begin(), news.predictions.end());
-    news.predictions = all;
-    if (news.finish) return news;
-  }
-}
-
-std::vector<Token> tokens_of(const News& news) {
-  std::vector<Token> tokens(news.predictions.size());
-  std::ranges::transform(news.predictions, tokens.begin(), &Prediction::token);
-  return tokens;
-}
 
 Service load(LoadOptions options = {}) {
   options.sequences = 4;
