@@ -2,6 +2,7 @@
 // conformance cases hold to the reference.
 #include <gmock/gmock.h>
 
+#include <limits>
 #include <numeric>
 
 #include "conformance/random.h"
@@ -67,6 +68,46 @@ TEST_P(Fused, ExpertsChooseAndMixAsTheSeparateKernelsDo) {
   const auto backend = make_backend(path());
   Runner runner(*backend, std::move(plan).finish(), {.tokens = kTokens, .pages = 7});
   expect_same_bits_in_steps(runner, random.uniform(kTokens, 256), 0, given());
+}
+
+// Q4_K and Q6_K have kernels for each role, and for some widths.
+TEST_P(Fused, TheShortKernelsGiveTheBitsOfTheGeneralOnes) {
+  struct Layer {
+    int width;
+    int experts;
+    int hidden;
+    RouteOptions routing;
+  };
+  Random random("short kernels");
+  const auto backend = make_backend(path());
+  for (const auto& [width, experts, hidden, options] :
+       {Layer{512, 128, 768, {.slots = 8}},
+        {256, 60, 1536, {.slots = 7, .renormalize = false, .bias = random.vector(60, -1, 1)}},
+        {4096, 5, 256, {.slots = 2, .scale = 2.5F}},
+        {4352, 3, 256, {.slots = 1}}}) {
+    SCOPED_TRACE(width);
+    PlanBuilder plan;
+    const ValueId x = plan.input(width);
+    const ValueId normed = plan.norm(x, random.vector(width, 1, 2), 1e-6F);
+    for (const auto& [first, second] :
+         {std::pair(Format::Q4_K, Format::Q6_K), {Format::Q6_K, Format::Q4_K}}) {
+      plan.output(plan.linear(x, random.weights(first, {width, 40})));
+      plan.output(plan.linear(normed, random.weights(first, {width, 40})));
+      const GatedTensors weights = {random.weights(first, {width, hidden, experts}),
+                                    random.weights(first, {width, hidden, experts}),
+                                    random.weights(second, {hidden, width, experts})};
+      const Routing routing =
+          plan.route(normed, random.weights(Format::F32, {width, experts}), options);
+      plan.output(plan.experts(normed, routing, weights, {x, 0.5F}));
+      plan.output(routing.ids);
+      plan.output(routing.weights);
+    }
+    Values rows = random.uniform(kTokens, width);
+    std::ranges::fill(rows[1], 0);  // all experts tie
+    rows[2][7] = std::numeric_limits<float>::quiet_NaN();
+    Runner runner(*backend, std::move(plan).finish(), {.tokens = kTokens, .pages = 7});
+    expect_same_bits_in_steps(runner, rows, 0, given());
+  }
 }
 
 TEST_P(Fused, ExpertsChooseAheadOfASharedOne) {

@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 
 #include "backends/cuda/codebooks.h"
+#include "backends/cuda/divisor.h"
 #include "backends/cuda/fusion.h"
 #include "backends/cuda/pack.h"
 #include "base/numbers.h"
@@ -10,6 +11,20 @@
 
 namespace quern::cuda {
 namespace {
+
+TEST(Divisor, DividesEveryNumberExactly) {
+  conformance::Random random("divisors");
+  std::vector<int> values = {1, 2, 3, 7, 128, 132, (1 << 30) + 1, INT32_MAX};
+  for (int i = 0; i < 1000; ++i) values.push_back(1 + random.below(INT32_MAX >> i % 31));
+  for (const int value : values) {
+    const Divisor divisor(value);
+    const int last_multiple = INT32_MAX / value * value;
+    for (const int number : {0, value - 1, value, last_multiple - 1, last_multiple, INT32_MAX}) {
+      ASSERT_EQ(divisor.quotient(number), number / value) << number << " by " << value;
+      ASSERT_EQ(divisor.remainder(number), number % value) << number << " by " << value;
+    }
+  }
+}
 
 void expect_lossless(const Tensor& tensor) {
   const ChunkLayout layout(info(tensor.format));

@@ -38,7 +38,6 @@ Launcher::Launcher(const Plan& plan, const Capacity& capacity, const Weights& we
   }
   for (const Operation& operation : plan.operations) {
     std::visit([&](const auto& op) { this->reserve(op, memory); }, operation);
-    queue_.shares_code |= std::holds_alternative<Route>(operation);
   }
 }
 
@@ -347,7 +346,8 @@ Attending Launcher::attending(const Attention& op) const {
           .sinks = weights_.floats(op.sinks).data,
           .out = rows(op.out),
           .most_splits = splits,
-          .partials = splits > 1 ? partials_ : nullptr};
+          .partials = splits > 1 ? partials_ : nullptr,
+          .among_experts = !fusion_.routes.empty()};
 }
 
 const RopeStore* Launcher::rotation_within(size_t operation) const {

@@ -202,7 +202,9 @@ struct Matrix {
   constexpr int64_t group_bytes() const { return panel_bytes() * panels; }
   constexpr int64_t bytes() const { return group_bytes() * groups; }
   constexpr std::byte* panel(int group, int index) const {
-    return data + (int64_t{group} * panels + index) * panel_bytes();
+    // 2^32 chunks would be terabytes, and a kernel is slow to multiply more bits.
+    const uint32_t first = (uint32_t(group) * panels + index) * chunks;
+    return data + uint64_t{first} * uint32_t(chunk_bytes);
   }
 };
 

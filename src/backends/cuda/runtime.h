@@ -98,7 +98,8 @@ struct Queue {
   int operation = 0;
   /// Kernels can share a processor only if they agree on how much of its cache is shared memory.
   int shared_percent = 70;
-  /// With experts, a layer's code fits the instruction cache only if its products share a kernel.
+  /// The last experts took a general kernel. A layer's code then fits the instruction cache only if
+  /// its other products share that.
   bool shares_code = false;
   bool half_full = false;  ///< the last kernel takes half of each processor
   bool settles = false;    ///< the next kernel must wait for its inputs before it admits another

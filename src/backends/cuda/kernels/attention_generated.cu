@@ -8,6 +8,7 @@
 // The splits follow from the token's position alone. If there are several, a second kernel joins
 // them in order. The block may also do the token's `rope_store`: it then reads its pages while the
 // product before it still runs, and mends the newest position in shared memory.
+#include "backends/cuda/divisor.h"
 #include "backends/cuda/kernels/attention.cuh"
 #include "backends/cuda/kernels/rope.cuh"
 
@@ -27,17 +28,22 @@ constexpr int kRunBytes = 2 * kRun * kDim;
 template <int kDim>
 constexpr int kBufferBytes = parts_fetched(kDim) * kRunBytes<kDim>;
 
+template <int kDim>
+using BlockRotator = Rotator<kDim, kWarps<kDim> * kWarp>;
+
 struct Splits {
   int first_page;
   int end_page;
-  int pages_each;
-  int count;
+  int pages_each = kPagesPerSplit;
+  int count = 1;
 
   QUERN_DEVICE Splits(const Attending& job, int position)
-      : first_page(first_seen(job, position) / kPageTokens),
-        end_page(position / kPageTokens + 1),
-        pages_each(max(ceil_div(end_page - first_page, job.most_splits), int{kPagesPerSplit})),
-        count(ceil_div(end_page - first_page, pages_each)) {}
+      : first_page(first_seen(job, position) / kPageTokens), end_page(position / kPageTokens + 1) {
+    const int pages = end_page - first_page;
+    if (pages <= pages_each) return;  // which spares a short context two slow divisions
+    pages_each = max(ceil_div(pages, job.most_splits), pages_each);
+    count = ceil_div(pages, pages_each);
+  }
 };
 
 /// What a block works on.
@@ -256,7 +262,7 @@ QUERN_DEVICE void finish(const Attending& job, const Share& share, const Weighte
 /// Each warp turns a query. The `last` split writes them, and its last two warps store the key and
 /// the value. All addresses are ready before the inputs are.
 template <int kDim>
-QUERN_DEVICE void rotate(Stamp stamp, const Rotation& job, Rotator<kDim>& rotator,
+QUERN_DEVICE void rotate(Stamp stamp, const Rotation& job, BlockRotator<kDim>& rotator,
                          const Share& share, TokenEntry token, bool last, Queries<kDim>& queries,
                          Newest<kDim>& newest) {
   const Pages& cache = job.cache;
@@ -275,19 +281,22 @@ QUERN_DEVICE void rotate(Stamp stamp, const Rotation& job, Rotator<kDim>& rotato
                                     : cache.values(cache.page_of(token), share.key_head));
   rotator.aim(token.position);
   rotator.settle();
-  begin(stamp);
+  insist_on(query_start, out_start, key_start, value_start, part);
+  await_inputs();
+  admit_next();
 
-  typename Rotator<kDim>::Pairs key = {};
-  typename Rotator<kDim>::Head value = {};
+  typename BlockRotator<kDim>::Pairs key = {};
+  typename BlockRotator<kDim>::Head value = {};
   if (has_key) key = rotator.read(key_start);
   if (has_key || has_value) value = rotator.read_value(value_start);
   constexpr int kEach = kBlockQueries / kWarps<kDim>;
-  typename Rotator<kDim>::Pairs read[kEach] = {};
+  typename BlockRotator<kDim>::Pairs read[kEach] = {};
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
     const int first = i * kWarps<kDim>;
     if (first + warp < share.heads) read[i] = rotator.read(query_start + first * cache.key_dim);
   }
+  note_time(stamp);
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
     const int first = i * kWarps<kDim>;
@@ -325,9 +334,12 @@ QUERN_DEVICE Job known(Job job) {
 template <int kDim, bool kUsual>
 __global__ void __launch_bounds__(kWarps<kDim>* kWarp, 2)
     generated_kernel(Stamp stamp, const __grid_constant__ Attending given_job,
-                     const __grid_constant__ Rotation given_rotation, bool asked_to_rotate) {
-  // With a long context, the next product's weights would delay the pages.
-  if (given_job.partials == nullptr) admit_next();
+                     const __grid_constant__ Rotation given_rotation, Divisor key_heads,
+                     bool asked_to_rotate) {
+  // The next product's weights would delay the pages of a long context. They delay a short one's
+  // first reads too, which is worth it only if the product after that can start early as well.
+  const bool admits_early = given_job.partials == nullptr;
+  if (admits_early && !given_job.among_experts) admit_next();
   const Attending job = known<kDim, kUsual>(given_job);
   const Rotation rotation = known<kDim, kUsual>(given_rotation);
   extern __shared__ __align__(128) std::byte shared[];
@@ -336,14 +348,14 @@ __global__ void __launch_bounds__(kWarps<kDim>* kWarp, 2)
   __shared__ Arrivals filled[kWarps<kDim>];
   const Pages& cache = job.cache;
   const SpanEntry span = job.step.spans[blockIdx.z];
-  Rotator<kDim> rotator(rotation);
+  BlockRotator<kDim> rotator(rotation);
   const TokenEntry token = job.step.tokens[span.first_row];
   const Splits splits(job, span.first_position);
   if (blockIdx.y >= splits.count) return;
 
-  const int group = job.heads / cache.heads;
-  const int key_head = blockIdx.x % cache.heads;
-  const int first_query = blockIdx.x / cache.heads * kBlockQueries;
+  const int group = key_heads.quotient(job.heads);
+  const int key_head = key_heads.remainder(blockIdx.x);
+  const int first_query = key_heads.quotient(blockIdx.x) * kBlockQueries;
   const Share share = {span.first_row, key_head, key_head * group + first_query,
                        min(group - first_query, kBlockQueries)};
   const bool rotates = kUsual || (kDim <= kMostRotatedWithin && asked_to_rotate);
@@ -372,6 +384,7 @@ __global__ void __launch_bounds__(kWarps<kDim>* kWarp, 2)
     const unsigned quarter = (first_run + kWarps<kDim>) % kPageRuns;
     prefetch(cache.keys(next_page, key_head) + quarter * bytes, bytes, passing_through());
   }
+  if (admits_early) admit_next();
   if (rotates) {
     rotate(stamp, rotation, rotator, share, token, last, queries, newest);
   } else {
@@ -436,7 +449,7 @@ void attend_generated(Queue& queue, const Attending& job, const Rotation* rotati
                             : generated_kernel<kDim, false>;
     launch(queue, "attention", kernel,
            {blocks, kWarps<kDim> * kWarp, kWarps<kDim> * kBufferBytes<kDim>}, job,
-           rotation != nullptr ? *rotation : Rotation{}, rotation != nullptr);
+           rotation != nullptr ? *rotation : Rotation{}, job.cache.heads, rotation != nullptr);
     if (job.partials == nullptr) return;
     launch(queue, "merge", merge_kernel<summed_dims(kDim)>,
            {dim3(job.heads, job.spans, summed_dims(kDim) / kMergedDims), kMergingThreads}, job);

@@ -41,74 +41,83 @@ struct Contest {
   }
 };
 
-/// The results do not depend on `kEach`, as long as it covers all experts.
-template <int kEach>
+/// The smallest chooser is for so many.
+constexpr int kFewExperts = 4 * kWarp;
+
+/// A softmax keeps the order of numbers, so such a choice needs scores only for its weights.
+constexpr bool goes_by_logits(const Choice& job) {
+  return job.softmax && job.bias == nullptr && job.groups_used >= job.groups;
+}
+
+/// Where a lane will find its logits.
+struct Logits {
+  const float* own;
+  int left;  ///< of the row, from there on
+
+  QUERN_DEVICE Logits(const Choice& job, int token)
+      : own(at_once(job.logits[token] + lane_id())), left(at_once(job.logits.width - lane_id())) {}
+
+  QUERN_DEVICE bool has(int i) const { return i * kWarp < left; }
+};
+
+/// The results do not depend on `kExperts`, as long as it covers them all.
+template <int kExperts, bool kByLogits = false>
 class Chooser {
  public:
-  QUERN_DEVICE Chooser(const Choice& job, int token) : job_(job) {
-    const int experts = job.logits.width;
-    bool finite = true;
+  /// Only one that `weighs` can `write`.
+  QUERN_DEVICE Chooser(const Choice& job, Logits logits, bool weighs) : job_(job) {
+    bool spoilt = false;
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      scores_[i] = id_of(i) < experts ? __ldcg(&job.logits[token][id_of(i)]) : -INFINITY;
-      finite &= id_of(i) >= experts || isfinite(scores_[i]);
+      scores_[i] = logits.has(i) ? __ldcg(logits.own + i * kWarp) : -INFINITY;
+      spoilt |= !(scores_[i] < INFINITY);
+      slots_[i] = -1;
     }
-    // A softmax keeps the order of numbers, so it can wait until the weights are asked for.
-    const bool grouped = job.groups_used < job.groups;
-    scored_ = !job.softmax || job.bias != nullptr || grouped || !__all_sync(kAllLanes, finite);
-    if (!scored_) {
+    // One such logit makes every score of a softmax a NaN, and those tie.
+    spoilt = __any_sync(kAllLanes, spoilt);
 #pragma unroll
-      for (int i = 0; i < kEach; ++i) experts_.orders[i] = order_of(scores_[i]);
-      return;
-    }
-    score();
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      const bool real = id_of(i) < experts;
-      const float bias = real && job.bias != nullptr ? job.bias[id_of(i)] : 0;
-      experts_.orders[i] = real ? experts_.order_of_score(scores_[i] + bias) : 0;
-    }
-    if (grouped) keep_best_groups();
+    for (int i = 0; i < kEach; ++i) experts_.orders[i] = spoilt ? 1 : order_of(scores_[i]);
+    const bool by_scores = !kByLogits && !goes_by_logits(job);
+    if (weighs || by_scores) score();
+    if (by_scores) order_by_scores(logits);
   }
 
-  /// Ends the chooser's use, as `write` does.
-  QUERN_DEVICE int expert_in(int slot) {
+  /// Fills the first `count` slots, once. Returns the expert of the last.
+  QUERN_DEVICE int fill(int count) {
+    int slot = 0;
     int expert;
 #pragma unroll 1
-    for (int i = 0; i <= slot; ++i) expert = experts_.take().id;
+    do {
+      expert = experts_.take().id;
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) slots_[i] = id_of(i) == expert ? slot : slots_[i];
+    } while (++slot < count);
     return expert;
   }
 
-  QUERN_DEVICE void write(int* ids, float* weights) {
-    int slots[kEach];
-#pragma unroll
-    for (int& slot : slots) slot = -1;
-#pragma unroll 1
-    for (int slot = 0; slot < job_.ids.width; ++slot) {
-      const int expert = experts_.take().id;
-#pragma unroll
-      for (int i = 0; i < kEach; ++i) slots[i] = id_of(i) == expert ? slot : slots[i];
-    }
-    if (!scored_) score();
+  /// Once all slots are filled.
+  QUERN_DEVICE void write(int* ids, float* weights) const {
     float total = 0;
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) total += slots[i] >= 0 ? scores_[i] : 0;
+    for (int i = 0; i < kEach; ++i) total += slots_[i] >= 0 ? scores_[i] : 0;
     total = job_.renormalize ? across_lanes(total, Sum()) : 1;
     const float factor = total != 0 ? job_.scale / total : job_.scale;
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      if (slots[i] < 0) continue;
-      ids[slots[i]] = id_of(i);
-      weights[slots[i]] = scores_[i] * factor;
+      if (slots_[i] < 0) continue;
+      ids[slots_[i]] = id_of(i);
+      weights[slots_[i]] = scores_[i] * factor;
     }
   }
 
  private:
+  static constexpr int kEach = kExperts / kWarp;
+
   QUERN_DEVICE static int id_of(int i) { return Contest<kEach>::id_of(i); }
 
   /// Turns logits into scores.
   QUERN_DEVICE void score() {
-    if (!job_.softmax) {
+    if (!kByLogits && !job_.softmax) {
 #pragma unroll
       for (float& score : scores_) score = __fdividef(1, 1 + expf(-score));
       return;
@@ -123,6 +132,15 @@ class Chooser {
     const float share = __fdividef(1, across_lanes(total, Sum()));
 #pragma unroll
     for (float& score : scores_) score *= share;
+  }
+
+  QUERN_DEVICE void order_by_scores(Logits logits) {
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const float bias = logits.has(i) && job_.bias != nullptr ? job_.bias[id_of(i)] : 0;
+      experts_.orders[i] = logits.has(i) ? experts_.order_of_score(scores_[i] + bias) : 0;
+    }
+    if (job_.groups_used < job_.groups) keep_best_groups();
   }
 
   QUERN_DEVICE void keep_best_groups() {
@@ -156,17 +174,8 @@ class Chooser {
 
   const Choice& job_;
   float scores_[kEach];
-  bool scored_;
+  int slots_[kEach];  ///< -1 for an expert that has none
   Contest<kEach> experts_;
 };
-
-/// Calls `body(chooser)`, with the smallest that will do of those for up to `kMost` experts.
-template <int kMost, int kEach = 4, typename Body>
-QUERN_DEVICE void with_chooser(const Choice& job, int token, const Body& body) {
-  if constexpr (kEach * kWarp < kMost) {
-    if (job.logits.width > kEach * kWarp) return with_chooser<kMost, 2 * kEach>(job, token, body);
-  }
-  body(Chooser<kEach>(job, token));
-}
 
 }  // namespace quern::cuda

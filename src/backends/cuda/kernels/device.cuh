@@ -13,6 +13,8 @@
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
+#include <algorithm>
+
 #include "backends/cuda/kernels.h"
 
 #define QUERN_DEVICE __device__ __forceinline__
@@ -130,6 +132,11 @@ QUERN_DEVICE void insist_on(uint32_t bits) {
       "{ .reg .pred rare; setp.eq.u32 rare, %0, 0x7FC0DEAD; @rare nanosleep.u32 0; }" ::"r"(bits));
 }
 
+template <typename... Ts>
+QUERN_DEVICE void insist_on(const Ts*... pointers) {
+  insist_on((uint32_t(uintptr_t(pointers)) ^ ...));
+}
+
 /// A warp asks for memory to be brought into L2. Both arguments are multiples of 16.
 QUERN_DEVICE void prefetch(const void* memory, int bytes) {
 #if __CUDA_ARCH__ >= 900
@@ -169,6 +176,16 @@ QUERN_DEVICE uint32_t shared_address(const void* pointer) {
 template <typename T, typename Byte>
 QUERN_DEVICE auto& as(Byte* address) {
   return *reinterpret_cast<std::conditional_t<std::is_const_v<Byte>, const T, T>*>(address);
+}
+
+/// Calls `body.operator()<count>()` with the first of `kLeast`, twice that and so on up to `kMost`
+/// that reaches `wanted`.
+template <int kLeast, int kMost, typename Body>
+QUERN_DEVICE void with_at_least(int wanted, const Body& body) {
+  if constexpr (kLeast < kMost) {
+    if (wanted > kLeast) return with_at_least<std::min(2 * kLeast, kMost), kMost>(wanted, body);
+  }
+  body.template operator()<kLeast>();
 }
 
 QUERN_DEVICE uint32_t bits_of(half2 pair) { return as<uint32_t>(&pair); }

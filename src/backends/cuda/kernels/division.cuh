@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <span>
 
+#include "backends/cuda/divisor.h"
 #include "backends/cuda/kernels/ring.cuh"
 #include "backends/cuda/kernels/stage.cuh"
 
@@ -22,15 +23,15 @@ struct Division {
   int run_ends[Product::kMostTargets];  ///< the runs of panels of all targets are numbered on
   int depths[Product::kMostTargets];    ///< of the rings
   int panels_each;
-  int blocks;  ///< any more do the work of the first ones again, and write nothing
+  Divisor runs;
+  Divisor blocks;  ///< any more do the work of the first ones again, and write nothing
   int split_bits;
-  int slots_each;   ///< 1 unless the blocks mix
-  int places_each;  ///< for a token
-  int team_bits;    ///< there are 2^this teams, and warps join them in turn
-  int rings_at;     ///< in shared memory
+  int slots_each;       ///< 1 unless the blocks mix
+  Divisor places_each;  ///< for a token
+  int team_bits;        ///< there are 2^this teams, and warps join them in turn
+  int rings_at;         ///< in shared memory
   bool admits_early;
 
-  constexpr int runs() const { return run_ends[Product::kMostTargets - 1]; }
   constexpr int team_warps() const { return kWarps >> team_bits; }
 };
 
@@ -48,6 +49,11 @@ struct alignas(128) Desk {
 };
 
 inline int team_bits_for(int rows) { return std::bit_width<unsigned>(rows - 1); }
+
+/// That each warp stages.
+constexpr int chunks_to_stage(int chunks, int team_bits) {
+  return ceil_div(chunks << team_bits, int{kWarps});
+}
 
 inline int rings_at(const Matrix& matrix, int rows) {
   return sizeof(Desk) + round_up(rows * matrix.chunks * kStagedBytes, 128);
@@ -84,8 +90,9 @@ inline Division divide(const Gpu& gpu, const Product& product) {
         runs += ceil_div(targets[i].matrix.panels, division.panels_each);
       division.run_ends[i] = runs;
     }
-  } while (division.runs() > wanted && division.panels_each < most_panels);
-  division.blocks = division.runs() * places;
+    division.runs = runs;
+  } while (division.runs.value() > wanted && division.panels_each < most_panels);
+  division.blocks = division.runs.value() * places;
   return division;
 }
 

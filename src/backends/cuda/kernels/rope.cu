@@ -20,7 +20,8 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   const int key_head = index % cache.heads;
   const int before = index / cache.heads * each;
   const TokenEntry token = job.step.tokens[row];
-  Rotator<kDim> rotator(job);
+  using OwnRotator = Rotator<kDim, kWarps * kWarp>;
+  OwnRotator rotator(job);
   rotator.aim(token.position);
   begin(stamp);
   if (before >= group) return;
@@ -29,8 +30,8 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     return rotator.start_of(rows, row, head, cache.key_dim);
   };
   const bool stores = before == 0 && job.keys.data != nullptr;
-  typename Rotator<kDim>::Pairs key = {};
-  typename Rotator<kDim>::Head value = {};
+  typename OwnRotator::Pairs key = {};
+  typename OwnRotator::Head value = {};
   if (stores) {
     const float* values = rotator.start_of(job.values, row, key_head, cache.value_dim);
     key = rotator.read(start_of(job.keys, key_head), values, rotator.skipped());
@@ -39,7 +40,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   const int end = key_head * group + min(before + each, group);
 #pragma unroll 1
   for (int first = key_head * group + before; first < end; first += kAtOnce) {
-    typename Rotator<kDim>::Pairs queries[kAtOnce];
+    typename OwnRotator::Pairs queries[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       queries[i] = rotator.read(start_of(job.queries, min(first + i, end - 1)));

@@ -10,7 +10,8 @@
 
 namespace quern::cuda {
 
-template <int kDim>
+/// Each of a block's `kThreads` has one, for the same token.
+template <int kDim, int kThreads>
 class Rotator {
  public:
   static constexpr int kEach = kDim / kWarp;
@@ -29,25 +30,33 @@ class Rotator {
   /// Starts to read weights, and nothing else.
   QUERN_DEVICE explicit Rotator(const Rotation& job) : job_(job) {
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      const int dim = dim_of(i) - skipped();
-      const int distance = dim < 0 || dim >= 2 * job.pairs ? 0 : job.adjacent ? 1 : job.pairs;
-      distances_[i] = (job.adjacent ? dim % 2 != 0 : dim >= job.pairs) ? -distance : distance;
-      const int pair = job.adjacent ? dim / 2 : dim + min(distances_[i], 0);
-      frequencies_[i] = distance > 0 ? job.frequencies[pair] : 0;
+    for (int i = 0; i < kEach; ++i) distances_[i] = distance_of(dim_of(i));
+#pragma unroll
+    for (int i = 0; i < kAimed; ++i) {
+      const int dim = i * kThreads + threadIdx.x;
+      const int distance = distance_of(dim);
+      const int pair = job.adjacent ? (dim - skipped()) / 2 : dim - skipped() + min(distance, 0);
+      frequencies_[i] = distance != 0 ? job.frequencies[pair] : 0;
     }
     for_queries_ = weights_of(job.query_norm);
     for_keys_ = weights_of(job.key_norm);
   }
 
-  /// Once, before any head is turned. Whole turns are taken off the angles in double precision.
+  /// For the whole block, once, before any head is turned. Whole turns are taken off the angles in
+  /// double precision.
   QUERN_DEVICE void aim(int position) {
+    __shared__ float2 angles[kDim];
+#pragma unroll
+    for (int i = 0; i < kAimed; ++i) {
+      const int dim = i * kThreads + threadIdx.x;
+      const double turns = position * frequencies_[i] * (std::numbers::inv_pi / 2);
+      if (dim < kDim) sincospif(2 * float(turns - rint(turns)), &angles[dim].x, &angles[dim].y);
+    }
+    __syncthreads();
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      const double turns = position * frequencies_[i] * (std::numbers::inv_pi / 2);
       const float magnitude = distances_[i] != 0 ? job_.magnitude : 1;
-      float sine, cosine;
-      sincospif(2 * float(turns - rint(turns)), &sine, &cosine);
+      auto [sine, cosine] = angles[dim_of(i)];
       cosine *= magnitude;
       sine *= distances_[i] < 0 ? magnitude : -magnitude;
       for_queries_.own.at[i] *= cosine;
@@ -130,6 +139,16 @@ class Rotator {
   }
 
  private:
+  /// The angles that each thread works out for the block.
+  static constexpr int kAimed = ceil_div(kDim, kThreads);
+
+  /// To a dimension's partner; 0 if it does not turn.
+  QUERN_DEVICE int distance_of(int dim) const {
+    dim -= skipped();
+    const int distance = dim < 0 || dim >= 2 * job_.pairs ? 0 : job_.adjacent ? 1 : job_.pairs;
+    return (job_.adjacent ? dim % 2 != 0 : dim >= job_.pairs) ? -distance : distance;
+  }
+
   QUERN_DEVICE Pairs weights_of(const float* norm) const {
     if (norm != nullptr) return read(norm + lane_id());
     Head ones;
@@ -157,8 +176,8 @@ class Rotator {
   }
 
   const Rotation& job_;
-  int distances_[kEach];  ///< to the partner; 0 for a dimension that does not turn
-  double frequencies_[kEach];
+  int distances_[kEach];
+  double frequencies_[kAimed];
   Pairs for_queries_;
   Pairs for_keys_;
 };

@@ -105,8 +105,11 @@ __global__ void __launch_bounds__(kScoringWarps* kWarp)
 __global__ void __launch_bounds__(kWarp)
     choose_kernel(Stamp stamp, const __grid_constant__ Choice job) {
   const int token = blockIdx.x;
+  const Logits logits(job, token);
   begin(stamp);
-  with_chooser<kMaxExperts>(job, token, [&](auto chooser) {
+  with_at_least<kFewExperts, kMaxExperts>(job.logits.width, [&]<int kExperts>() {
+    Chooser<kExperts> chooser(job, logits, true);
+    chooser.fill(job.ids.width);
     chooser.write(&as<int>(job.ids[token]), job.weights[token]);
   });
 }
