@@ -189,5 +189,35 @@ TEST_P(Fused, ASpanOfGeneratedTokensGivesTheBitsOfItsSteps) {
 
 INSTANTIATE_TEST_SUITE_P(, Fused, testing::Combine(testing::Values("mma"), testing::Values(1, 2)));
 
+using Tall = OnGpu<int>;
+
+// Many tokens take `wgmma` for these, and one takes `mma`. Nine chunks make two uneven splits.
+TEST_P(Tall, MatricesGiveManyGeneratedTokensTheBitsOfOne) {
+  constexpr int kWidth = 2304;
+  constexpr int kRows = 23'010;
+  Random random("tall matrices");
+  PlanBuilder plan;
+  const ValueId x = plan.input(kWidth);
+  const ValueId normed = plan.norm(x, random.vector(kWidth, 1, 2), 1e-6F);
+  for (const FormatInfo& info : kFormats) {
+    plan.output(plan.linear(x, random.weights(info.format, {kWidth, kRows})));
+  }
+  for (const Format up : {Format::Q4_K, Format::Q8_0}) {
+    plan.output(plan.ffn(
+        normed,
+        {random.weights(Format::Q4_K, {kWidth, 23'040}), random.weights(up, {kWidth, 23'040}),
+         random.weights(Format::Q4_K, {23'040, kWidth})},
+        {x}));
+  }
+  Values rows = random.uniform(kTokens, kWidth);
+  const Values hard = random.hard(kWidth);
+  std::ranges::copy(hard.elements, rows.elements.begin());
+  const auto backend = make_backend(path());
+  Runner runner(*backend, std::move(plan).finish(), {.tokens = kTokens, .pages = 7});
+  expect_same_bits_in_steps(runner, rows, 0, given());
+}
+
+INSTANTIATE_TEST_SUITE_P(, Tall, testing::Combine(testing::Values("wgmma"), testing::Values(1)));
+
 }  // namespace
 }  // namespace quern::cuda

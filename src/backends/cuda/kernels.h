@@ -87,6 +87,7 @@ struct Staged {
   float* scales = nullptr;  ///< for each place
   int octets = 0;
   bool for_wgmma = false;
+  bool like_mma = true;  ///< in its numbers, wherever they lie
 };
 
 /// Places that one group of a matrix multiplies. They start at an octet.
@@ -192,7 +193,9 @@ void stage_heads(Queue& queue, Rows in, int heads, int columns, Rows passed, con
 void multiply_lone(Queue& queue, const Product& product);
 /// For tiles of 8 or 32 places, with the same bits.
 void multiply_mma(Queue& queue, const Product& product);
-/// For quantized targets, and tiles of `kWideTile`.
+/// Whether `multiply_wgmma` gives tiles of 32 the bits of `multiply_mma`, and sooner.
+bool suits_wgmma(const Gpu& gpu, const Matrix& matrix);
+/// For quantized targets, and tiles of 32 or, with no splits, of `kWideTile`.
 void multiply_wgmma(Queue& queue, const Product& product);
 /// `gate = activation(gate, up)`
 void activate(Queue& queue, Activation activation, Rows gate, Rows up);

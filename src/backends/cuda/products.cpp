@@ -158,7 +158,7 @@ Product Products::arrange(Phase phase, std::span<const Matrix> matrices, const O
     product.grouping = grouping_;
   }
   product.staged = {staged_.data, staged_.scales, ceil_div(product.places, kOctet),
-                    product.tile_width == kWideTile};
+                    product.tile_width == kWideTile, product.tile_width != kWideTile};
   return product;
 }
 
@@ -168,6 +168,12 @@ void Products::multiply(Phase phase, Product product, const Staging& staging,
     product.operand = staging.operand;
     product.row_for_each_slot = staging.copies == 1;
   } else {
+    const auto is_tall = [&](const Target& target) {
+      return suits_wgmma(queue_.gpu, target.matrix);
+    };
+    if (product.tile_width == kMiddleTile && product.slots.experts == 0) {
+      product.staged.for_wgmma = std::ranges::all_of(targets, is_tall);
+    }
     stage(queue_, staging, product.grouping.places, product.staged);
   }
   launch(phase, product, targets, std::max(product.slots.ids.width, 1));
@@ -176,8 +182,8 @@ void Products::multiply(Phase phase, Product product, const Staging& staging,
 void Products::launch(Phase phase, Product& product, std::span<const Target> targets, int slots) {
   std::ranges::copy(targets, product.targets.begin());
   product.target_count = static_cast<int>(targets.size());
-  if (product.staged.for_wgmma) return multiply_wgmma(queue_, product);
   if (phase == Phase::Generation) product.splits = splits_for(targets, slots);
+  if (product.staged.for_wgmma) return multiply_wgmma(queue_, product);
   (product.tile_width == 1 ? multiply_lone : multiply_mma)(queue_, product);
 }
 

@@ -1,7 +1,8 @@
 // Linear layers, feed-forward blocks and experts, as launches of the product kernels.
 //
-// What can change a bit of a result (the kernel, and the splits of a row) follows from the weights'
-// shapes and the phase alone. Only the width of the tiles follows the number of tokens.
+// What can change a bit of a result (the arithmetic, and the splits of a row) follows from the
+// weights' shapes and the phase alone. The number of tokens decides only among kernels with the
+// same bits.
 #pragma once
 
 #include <algorithm>

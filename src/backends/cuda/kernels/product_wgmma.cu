@@ -1,4 +1,4 @@
-// The product for prompts on Hopper.
+// The product for prompts on Hopper, and for many generated tokens with a tall matrix.
 //
 // One block stays on each processor and works through items of 16 panels × 64 tokens. Each warp
 // turns its own panel into registers, and four warps at a time multiply theirs by the activations
@@ -9,6 +9,9 @@
 // A warp that is done with a stage orders its own next chunk, and the last to be done orders the
 // activations, so no warp ever waits for another to read. The ring runs on from item to item.
 // A tile with few tokens, as an expert's often is, is multiplied only 16 or 32 wide.
+//
+// Generated tokens get the bits of product_mma.cu: Hopper's `wgmma` and `mma` add alike, and a warp
+// takes the splits of its panel in turn.
 #include "backends/cuda/kernels/copies.cuh"
 #include "backends/cuda/kernels/product.cuh"
 
@@ -24,6 +27,9 @@ template <Format kFormat>
 constexpr int kStageBytes = kTileBytes + kWarps * Chunk<kFormat>::kBytes;
 template <Format kFormat>
 constexpr int kStages = kSharedBytes / kStageBytes<kFormat>;
+/// `mma` has another way with weights that take two terms, and grids leave no registers for splits.
+template <Format kFormat>
+constexpr bool kLikeMma = Chunk<kFormat>::kTerms == 1 && !kIsGrid<kFormat>;
 
 #if QUERN_WGMMA
 
@@ -154,16 +160,30 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1)
   __syncwarp();
 
   unsigned turn = 0;
-  const auto multiply = [&]<int kUsed>(Sums(&total)[kUsed]) {
+  const auto multiply = [&]<int kUsed>(Sums(&total)[kUsed], int chunks) {
     Sums sums[kUsed] = {};
 #pragma unroll 1
-    for (int chunk = 0; chunk < matrix.chunks; ++chunk, ++turn) {
+    for (int chunk = 0; chunk < chunks; ++chunk, ++turn) {
       const int stage = turn % kStages<kFormat>;
       filled[stage].await(turn / kStages<kFormat>);
       add_chunk<kFormat>(matrix.format, weights_of(stage), activations_of(stage), sums, total);
       __syncwarp();
       if (lane_id() == 0) order(stage, atomicInc(&readers_done[stage], kWarps - 1) == kWarps - 1);
       __syncwarp();
+    }
+  };
+  const auto multiply_splits = [&]<int kUsed>(Sums(&total)[kUsed]) {
+    if (!kLikeMma<kFormat>) return multiply(total, matrix.chunks);
+    const int bits = __ffs(product.splits) - 1;
+#pragma unroll 1
+    for (int split = 0; split < product.splits; ++split) {
+      Sums part[kUsed] = {};
+      multiply(part, (matrix.chunks * (split + 1) >> bits) - (matrix.chunks * split >> bits));
+#pragma unroll
+      for (int i = 0; i < 4 * kUsed; ++i) {
+        float& sum = total[i / 4][i % 4];
+        sum = (split > 0 ? sum : -0.0F) + part[i / 4][i % 4];
+      }
     }
   };
   // An item's width is read an item ahead, so that nothing waits for it.
@@ -176,11 +196,11 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1)
     next_count = count_of(index + gridDim.x);
     Sums total[kOctets] = {};
     if (count <= 2 * kOctet) {
-      multiply(as<Sums[2]>(total));
+      multiply_splits(as<Sums[2]>(total));
     } else if (count <= 4 * kOctet) {
-      multiply(as<Sums[4]>(total));
+      multiply_splits(as<Sums[4]>(total));
     } else {
-      multiply(total);
+      multiply(total, matrix.chunks);
     }
     const Item item = item_at(index, row_blocks, tiles);
     write_results(target, item.row_block * kWarps + warp, tile_at(product, item.tile), total,
@@ -197,6 +217,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1)
 struct Variant {
   void (*kernel)(Stamp, Product, Relay) = nullptr;
   int shared_bytes = 0;
+  bool like_mma = false;
 };
 
 template <Format kFormat>
@@ -204,7 +225,7 @@ Variant variant_for() {
   if constexpr (is_float(kFormat)) {
     return {};
   } else {
-    return {product_kernel<kFormat>, kStages<kFormat> * kStageBytes<kFormat>};
+    return {product_kernel<kFormat>, kStages<kFormat> * kStageBytes<kFormat>, kLikeMma<kFormat>};
   }
 }
 
@@ -214,14 +235,25 @@ Variant variant_for(Format format, std::index_sequence<kIndex...>) {
       variant_for<kernel_format(static_cast<Format>(kIndex))>()...}[static_cast<size_t>(format)];
 }
 
+Variant variant_for(Format format) {
+  return variant_for(format, std::make_index_sequence<kFormats.size()>());
+}
+
 }  // namespace
+
+bool suits_wgmma(const Gpu& gpu, const Matrix& matrix) {
+  // An item takes as long whether or not the other processors have one.
+  const int items = ceil_div(matrix.panels, kWarps);
+  const bool busy = 3 * items >= 2 * round_up(items, gpu.processors);
+  return gpu.wgmma && busy && variant_for(matrix.format).like_mma;
+}
 
 void multiply_wgmma(Queue& queue, const Product& product) {
   Product single = product;
   for (int i = 0; i < product.target_count; ++i) {
     single.targets[0] = product.targets[i];
     const Matrix& matrix = single.targets[0].matrix;
-    const Variant variant = variant_for(matrix.format, std::make_index_sequence<kFormats.size()>());
+    const Variant variant = variant_for(matrix.format);
     const int items = ceil_div(matrix.panels, kWarps) * product.most_tiles;
     launch(queue, matrix.gated ? "gated wgmma" : "wgmma", variant.kernel,
            {dim3(std::min(items, queue.gpu.processors)), kWarps * kWarp, variant.shared_bytes},

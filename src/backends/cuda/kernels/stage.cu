@@ -147,11 +147,12 @@ void stage(Queue& queue, const Staging& staging, const int* places, const Staged
   const Operand& operand = staging.operand;
   const int chunks = ceil_div(operand.rows.width, kChunk);
   const int chunks_each =
-      !out.for_wgmma ? 1 : WgmmaOrder::kAtOnce / (operand.norm != nullptr ? 2 : 1);
+      out.like_mma ? 1 : WgmmaOrder::kAtOnce / (operand.norm != nullptr ? 2 : 1);
   const int warps = std::min(ceil_div(chunks, chunks_each), kStagingWarps);
-  launch(queue, "stage",
-         out.for_wgmma ? kernel_for<WgmmaOrder>(operand) : kernel_for<MmaOrder>(operand),
-         {dim3(staging.rows), warps * kWarp}, staging, places, out);
+  const auto kernel = !out.for_wgmma ? kernel_for<MmaOrder>(operand)
+                      : out.like_mma ? kernel_for<MixedOrder>(operand)
+                                     : kernel_for<WgmmaOrder>(operand);
+  launch(queue, "stage", kernel, {dim3(staging.rows), warps * kWarp}, staging, places, out);
 }
 
 void stage_heads(Queue& queue, Rows in, int heads, int columns, Rows passed, const Staged& out) {

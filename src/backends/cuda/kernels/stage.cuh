@@ -161,11 +161,25 @@ struct WgmmaOrder {
 
   QUERN_DEVICE static void write(const Narrowed& x, std::byte* chunk, int token) {
     const int lane = lane_id();
-    const auto at = [&](int step, int byte) {
-      return chunk + step * kStepBytes + token * 32 + (byte ^ token / 4 * 16);
-    };
-    as<uint4>(at(lane / 2, lane % 2 * 16)) = x.pairs;
-    if (lane % 2 == 0) as<half>(at(kChunk / 16, lane)) = x.sum;
+    as<uint4>(chunk + byte_of(token, 8 * lane)) = x.pairs;
+    if (lane % 2 == 0) as<half>(chunk + byte_of(token, kChunk + lane / 2)) = x.sum;
+  }
+
+  /// The sums count as columns after the last.
+  QUERN_DEVICE static int byte_of(int token, int column) {
+    return column / 16 * kStepBytes + token * 32 + (column % 16 * 2 ^ token / 4 * 16);
+  }
+};
+
+/// The numbers of `MmaOrder`, in the places of `WgmmaOrder`.
+struct MixedOrder : MmaOrder {
+  QUERN_DEVICE static Narrowed sorted(const Narrowed& x) { return x; }
+
+  QUERN_DEVICE static void write(const Narrowed& x, std::byte* chunk, int token) {
+    const auto at = [&](int column) { return chunk + WgmmaOrder::byte_of(token, column); };
+    as<uint2>(at(column(0))) = {x.pairs.x, x.pairs.y};
+    as<uint2>(at(column(4))) = {x.pairs.z, x.pairs.w};
+    if (lane_id() % 4 < 2) as<half>(at(kChunk + lane_id() / 4 + lane_id() % 2 * 8)) = x.sum;
   }
 };
 
