@@ -313,7 +313,6 @@ struct Attending {
   Rows out;
   int most_splits;  ///< of a prompt, its segments
   float* partials;  ///< [token][head][split][`partial_floats`]; null if no span is split
-  bool among_experts;
 
   /// A weighted sum of values, the best score and the sum of the weights, filled up to fours.
   constexpr int partial_floats() const { return summed_dims(cache.dim()) + 4; }

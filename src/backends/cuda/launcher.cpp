@@ -25,6 +25,7 @@ Launcher::Launcher(const Plan& plan, const Capacity& capacity, const Weights& we
       queue_(queue),
       fusion_(plan, cache != nullptr),
       products_(queue) {
+  queue_.has_experts = !fusion_.routes.empty();
   BufferAssignment assignment = assign_buffers(plan, fusion_.late_reads);
   buffer_of_ = std::move(assignment.buffer_of);
   for (const Value& value : assignment.buffers) {
@@ -346,8 +347,7 @@ Attending Launcher::attending(const Attention& op) const {
           .sinks = weights_.floats(op.sinks).data,
           .out = rows(op.out),
           .most_splits = splits,
-          .partials = splits > 1 ? partials_ : nullptr,
-          .among_experts = !fusion_.routes.empty()};
+          .partials = splits > 1 ? partials_ : nullptr};
 }
 
 const RopeStore* Launcher::rotation_within(size_t operation) const {

@@ -98,6 +98,8 @@ struct Queue {
   int operation = 0;
   /// Kernels can share a processor only if they agree on how much of its cache is shared memory.
   int shared_percent = 70;
+  /// Such a model's product before attention is so brief that attention must start alongside it.
+  bool has_experts = false;
   /// The last experts took a general kernel. A layer's code then fits the instruction cache only if
   /// its other products share that.
   bool shares_code = false;

@@ -335,11 +335,8 @@ template <int kDim, bool kUsual>
 __global__ void __launch_bounds__(kWarps<kDim>* kWarp, 2)
     generated_kernel(Stamp stamp, const __grid_constant__ Attending given_job,
                      const __grid_constant__ Rotation given_rotation, Divisor key_heads,
-                     bool asked_to_rotate) {
-  // The next product's weights would delay the pages of a long context. They delay a short one's
-  // first reads too, which is worth it only if the product after that can start early as well.
-  const bool admits_early = given_job.partials == nullptr;
-  if (admits_early && !given_job.among_experts) admit_next();
+                     bool asked_to_rotate, bool admits_early) {
+  if (admits_early) admit_next();
   const Attending job = known<kDim, kUsual>(given_job);
   const Rotation rotation = known<kDim, kUsual>(given_rotation);
   extern __shared__ __align__(128) std::byte shared[];
@@ -384,7 +381,6 @@ __global__ void __launch_bounds__(kWarps<kDim>* kWarp, 2)
     const unsigned quarter = (first_run + kWarps<kDim>) % kPageRuns;
     prefetch(cache.keys(next_page, key_head) + quarter * bytes, bytes, passing_through());
   }
-  if (admits_early) admit_next();
   if (rotates) {
     rotate(stamp, rotation, rotator, share, token, last, queries, newest);
   } else {
@@ -443,13 +439,16 @@ __global__ void __launch_bounds__(kMergingThreads)
 void attend_generated(Queue& queue, const Attending& job, const Rotation* rotation) {
   const dim3 blocks(job.cache.heads * ceil_div(job.heads / job.cache.heads, kBlockQueries),
                     job.partials != nullptr ? job.most_splits : 1, job.spans);
+  // The next product's weights would delay the pages of a long context, or a brief product before.
+  const bool admits_early = job.partials == nullptr && !queue.has_experts;
   with_dim(job.cache.dim(), [&]<int kDim>(std::integral_constant<int, kDim>) {
     const auto kernel = is_usual(job, rotation)
                             ? generated_kernel<kDim, (kDim <= kMostRotatedWithin)>
                             : generated_kernel<kDim, false>;
     launch(queue, "attention", kernel,
            {blocks, kWarps<kDim> * kWarp, kWarps<kDim> * kBufferBytes<kDim>}, job,
-           rotation != nullptr ? *rotation : Rotation{}, job.cache.heads, rotation != nullptr);
+           rotation != nullptr ? *rotation : Rotation{}, job.cache.heads, rotation != nullptr,
+           admits_early);
     if (job.partials == nullptr) return;
     launch(queue, "merge", merge_kernel<summed_dims(kDim)>,
            {dim3(job.heads, job.spans, summed_dims(kDim) / kMergedDims), kMergingThreads}, job);

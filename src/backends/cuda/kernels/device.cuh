@@ -6,7 +6,7 @@
 //
 // Most kernels admit the next only after they have waited, and then everything older than they are
 // can be read from the start as well. A generated token's `attention` or `merge`, `delta net`,
-// `score` and most lone products admit it at once. What follows those can count only on what they
+// `score` and lone products may admit it at once. What follows those can count only on what they
 // could.
 #pragma once
 

@@ -120,9 +120,9 @@ void multiply_lone(Queue& queue, const Product& product) {
   const Gpu& gpu = queue.gpu;
   const Matrix& matrix = product.targets[0].matrix;
   Division division = divide(gpu, product);
-  // Several targets are followed by attention, whose blocks would pile up where there is room
-  // first.
-  division.admits_early = product.slots_settled && !queue.settles && product.target_count == 1;
+  // Several targets are followed by attention, whose early start would slow a long product.
+  division.admits_early =
+      product.slots_settled && !queue.settles && (product.target_count == 1 || queue.has_experts);
 
   // Blocks that start early go where there is most room, and two on one processor would take twice
   // as long. So each processor gets a block, which leaves room for just one of the next product;

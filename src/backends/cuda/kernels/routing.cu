@@ -13,8 +13,9 @@ QUERN_DEVICE float dot(float4 a, float4 b, float sum) {
 
 // The router's product, in f32. A block's threads split the columns of some experts × some tokens.
 // The order of each sum is the same whatever their numbers. A share comes after the last expert.
+// The bounds leave it registers to read all of its inputs at once.
 template <int kExperts, int kTokens>
-__global__ void __launch_bounds__(kScoringWarps* kWarp)
+__global__ void __launch_bounds__(kScoringWarps* kWarp, 4)
     score_kernel(Stamp stamp, const __grid_constant__ Scoring job) {
   admit_next();
   const Operand& in = job.in;
@@ -51,7 +52,11 @@ __global__ void __launch_bounds__(kScoringWarps* kWarp)
   const int expert = first_expert + threadIdx.x / kTokens;
   const float bias = job.bias != nullptr && expert < router.count ? job.bias[expert] : 0;
   read_weights(first);
-  await_inputs(stamp);
+  const float* inputs = at_once(in.rows[first_token] + first);
+  const unsigned last_row = in.rows.count - 1 - first_token;
+  int left = at_once(width - first);
+  insist_on(inputs + left);
+  await_inputs();
 
   float sums[kSums] = {};
 #pragma unroll 1
@@ -61,7 +66,8 @@ __global__ void __launch_bounds__(kScoringWarps* kWarp)
 #pragma unroll
       for (int row = 0; row < kTokens; ++row) {
         const float4 norm = norms[part];
-        float4 x = read(in.rows[min(first_token + row, in.rows.count - 1)], first + part * kStride);
+        const float* own = inputs + min(unsigned(row), last_row) * in.rows.pitch();
+        float4 x = part * kStride < left ? as<float4>(own + part * kStride) : float4{};
         sums[kExperts * kTokens + row] = dot(x, x, sums[kExperts * kTokens + row]);
         x = {x.x * norm.x, x.y * norm.y, x.z * norm.z, x.w * norm.w};
 #pragma unroll
@@ -70,8 +76,10 @@ __global__ void __launch_bounds__(kScoringWarps* kWarp)
         }
       }
     }
-    if ((first += kAtOnce * kStride) >= width) break;
-    read_weights(first);
+    if (first == 0) note_time(stamp);
+    if ((left -= kAtOnce * kStride) <= 0) break;
+    read_weights(first += kAtOnce * kStride);
+    inputs += kAtOnce * kStride;
   }
 
   // Every four lanes hand their sums to the threads that add them up.
