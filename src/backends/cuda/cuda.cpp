@@ -55,12 +55,14 @@ const Survey& survey() {
   return once;
 }
 
-/// The best of a few runs of what `enqueue` queues, which returns the amount of its work.
+/// The best of many runs of what `enqueue` queues, which returns the amount of its work. They go on
+/// for a while, since memory is slower just after a large model has been freed.
 double best_rate(Queue& queue, const std::function<double()>& enqueue) {
+  constexpr float kMilliseconds = 300;
   const Event start = make_event();
   const Event end = make_event();
   double best = 0;
-  for (int run = 0; run < 20; ++run) {
+  for (float left = kMilliseconds; left > 0;) {
     check(cudaEventRecord(start.get(), queue.stream), "time itself");
     const double amount = enqueue();
     check(cudaEventRecord(end.get(), queue.stream), "time itself");
@@ -68,6 +70,7 @@ double best_rate(Queue& queue, const std::function<double()>& enqueue) {
     float milliseconds = 0;
     check(cudaEventElapsedTime(&milliseconds, start.get(), end.get()), "time itself");
     best = std::max(best, amount / milliseconds * 1e3);
+    left -= milliseconds;
   }
   return best;
 }
