@@ -52,6 +52,9 @@ class Block {
   }
 
   QUERN_DEVICE bool has_experts() const { return kGeneral ? product_.slots.experts > 0 : kRouted; }
+  QUERN_DEVICE bool is_settled() const {
+    return kGeneral ? product_.slots_settled : kRole != Role::Gate;
+  }
   QUERN_DEVICE Logits logits() const { return {product_.choice, token()}; }
 
   QUERN_DEVICE Ring ring() const {

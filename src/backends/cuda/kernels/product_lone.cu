@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   // The weights are ordered as soon as the experts are known, but never ahead of the rows that the
   // block is waiting for. A gate's one way of staging lets it prepare that before it waits.
   constexpr bool kGate = kRole == Role::Gate;
-  const bool settled = kRole <= Role::Usual ? product.slots_settled : !kGate;
+  const bool settled = block.is_settled();
   if constexpr (kGate) {
     insist_on(logits.own + logits.left);
   } else {
@@ -110,7 +110,8 @@ auto kernel_for(Role role, const Product& product, int staged) {
 
 bool suits_lone(const Gpu& gpu, const Matrix& matrix, int rows, bool normed) {
   return rows <= (normed ? 1 : kMostMixed) &&
-         matrix.chunks <= (kWarps >> team_bits_for(rows)) * (normed ? kMostNormed : kMostStaged) &&
+         chunks_to_stage(matrix.chunks, team_bits_for(rows)) <=
+             (normed ? kMostNormed : kMostStaged) &&
          rings_at(matrix, rows) + kWarps * Ring::place_bytes(matrix.chunk_bytes) <=
              gpu.shared_bytes;
 }
