@@ -62,13 +62,20 @@ def test_a_message_never_becomes_a_control_token(smol):
     )
 
 
+def test_the_seed_that_an_answer_reports_repeats_it(endless):
+    answer, other = (endless.answer("a", max_tokens=40, temperature=5) for _ in range(2))
+    again = endless.answer("a", max_tokens=40, temperature=5, seed=answer.seed)
+    assert again.tokens == answer.tokens != other.tokens
+
+
 def test_an_answer_tells_how_it_came_about(smol):
-    answer = smol.answer("One, two, three,", max_tokens=8)
-    again = smol.answer("One, two, three,", max_tokens=8, seed=answer.seed)
-    assert (again.tokens, again.content) == (answer.tokens, smol.detokenize(answer.tokens))
+    cut = smol.answer("One, two, three,", temperature=0, max_tokens=3)
+    assert (cut.content, cut.finish) == (" four, five", "max_tokens")
+    assert smol.detokenize(cut.tokens) == cut.content
     stopped = smol.answer("One, two, three,", temperature=0, stop=" six")
     assert (stopped.content, stopped.finish) == (" four, five,", "stop")
-    assert smol.answer(HELLO, temperature=0).finish == "end"
+    ended = smol.answer(HELLO, temperature=0)
+    assert (smol.detokenize(ended.tokens), ended.finish) == (ended.content + "<|im_end|>", "end")
     assert smol.answer(HELLO, max_tokens=1).cached_tokens > 0
 
 

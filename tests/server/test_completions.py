@@ -75,7 +75,9 @@ def test_the_answer_is_that_of_quern_run(chat, server, binary, random_model):
 
 def test_seeds_and_choices(chat, server):
     def answers(**options):
-        choices = chat(server, "hello", max_tokens=12, **options).choices
+        # Two random answers that ended at once would be equal.
+        options |= {"max_tokens": 12, "extra_body": {"ignore_eos": True}}
+        choices = chat(server, "hello", **options).choices
         return [choice.message.content for choice in choices]
 
     three = answers(seed=2**64 - 2, n=3)
