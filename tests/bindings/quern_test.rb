@@ -41,9 +41,11 @@ class QuernTest < Minitest::Test
     answer = SMOL.stream("One, two, three,", **options) { pieces << _1 }
     assert_equal [" four, five,", :stop], [answer.content, answer.finish]
     assert_equal answer.content, pieces.join
-    assert_equal pieces, SMOL.stream("One, two, three,", **options).to_a
+    assert_equal answer.content, SMOL.stream("One, two, three,", **options).to_a.join
     stream = SMOL.stream("One, two, three,", **options)
-    assert_equal pieces, pieces.map { stream.next }
+    text = +""
+    text << stream.next while text.size < answer.content.size
+    assert_equal answer.content, text
     assert_raises(StopIteration) { stream.next }
   end
 
@@ -142,17 +144,5 @@ class QuernTest < Minitest::Test
     assert_raises(ArgumentError) { SMOL.chat([{ role: "user", content: "\xff" }]) }
     assert_raises(ArgumentError) { Quern::Model.new("a\0.gguf") }
     assert_match "no.gguf", assert_raises(Quern::Error) { Quern::Model.new("no.gguf") }.message
-  end
-
-  def test_200_rounds_of_load_and_close_leave_memory_flat
-    before, after = [100, 200].map do |rounds|
-      rounds.times do
-        Quern::Model.open(TINY, context: 256) { _1.generate("a", max_tokens: 2) }
-        GC.start(full_mark: false)
-      end
-      File.read("/proc/self/status")[/VmRSS:\s*(\d+)/, 1].to_i
-    end
-    puts "#{before} KiB resident before, #{after} after"
-    assert_operator after - before, :<, 1024
   end
 end

@@ -7,7 +7,6 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -227,14 +226,17 @@ def test_bad_input(endless, mistake, error, words):
         mistake(endless)
 
 
-def test_200_rounds_of_load_and_close_leave_memory_flat(tiny):
-    def after(rounds):
-        for _ in range(rounds):
-            with quern.Model(tiny, context=256) as loaded:
-                loaded.generate("a", max_tokens=2)
-        pages = int(Path("/proc/self/statm").read_text().split()[1])
-        return pages * os.sysconf("SC_PAGESIZE"), len([*Path("/proc/self/task").iterdir()])
-
-    (before, threads_before), (now, threads_now) = after(20), after(200)
+def test_200_rounds_of_load_and_close_leave_memory_flat(run, tiny):
+    # In a process of its own, since Linux may fill another model's huge pages at any time.
+    script = """if True:
+        import os, pathlib, quern, sys
+        for rounds in (20, 200):
+            for _ in range(rounds):
+                with quern.Model(sys.argv[1], context=256) as loaded:
+                    loaded.generate("a", max_tokens=2)
+            pages = int(pathlib.Path("/proc/self/statm").read_text().split()[1])
+            print(pages * os.sysconf("SC_PAGESIZE"), len(os.listdir("/proc/self/task")))"""
+    printed = run(sys.executable, "-c", script, tiny).stdout
+    before, threads_before, now, threads_now = map(int, printed.split())
     print(f"{before} bytes resident before, {now} after")
     assert now - before < 2**20 and threads_now <= threads_before
